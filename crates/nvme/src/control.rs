@@ -1,0 +1,253 @@
+//! The conversation between a client and the kernel shim.
+//!
+//! A message is a 32-bit little-endian length and that many bytes of postcard. Each request gets
+//! one reply. The first request is [`Request::Hello`], whose encoding never changes.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::socket;
+use crate::vendor::{Handle, WindowId};
+
+/// The version of this protocol and of the vendor commands.
+pub const VERSION: u32 = 1;
+/// Where the daemon listens unless told otherwise.
+pub const DEFAULT_SOCKET: &str = "/run/byway/byway.sock";
+/// The longest request that the daemon reads.
+pub const MAX_REQUEST: usize = 8 << 10;
+
+/// What a client asks.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Opens the conversation with the client's [`VERSION`]. Answered by [`Reply::Welcome`].
+    Hello(u32),
+    /// Asks for the client's controller. [`Reply::Done`] carries its vfio-user socket and the
+    /// eventfd that wakes its pollers.
+    Controller,
+    /// Carries a descriptor as proof of access. Answered by [`Reply::Opened`], or by
+    /// [`Reply::Route`] if the client should keep the file to itself.
+    Open,
+    /// Says that the client has closed its proof, so the lease can be had. Answered by
+    /// [`Reply::Route`].
+    Attach(WindowId),
+    /// Tries for the direct route, and asks how that went. Answered by [`Reply::Route`].
+    Route(WindowId),
+    /// Asks for a new description with the access that was proved, carried by [`Reply::Done`].
+    Reopen(WindowId),
+    /// Withdraws a window.
+    Close(WindowId),
+    /// Answered by [`Reply::Status`].
+    Status,
+    /// Pauses or resumes the volume that holds a folder. For root only.
+    Pause {
+        /// A folder on the volume.
+        dir: OsString,
+        /// Whether to pause it, or else resume it.
+        paused: bool,
+    },
+}
+
+/// What the shim answers.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    /// The request failed.
+    Error {
+        /// The `errno` that best describes it.
+        errno: i32,
+        /// The cause, for people.
+        message: String,
+    },
+    /// The client is admitted.
+    Welcome {
+        /// The `st_dev` of each served volume.
+        devices: Vec<u64>,
+    },
+    /// The request succeeded.
+    Done,
+    /// The file has a window.
+    Opened(Handle),
+    /// The file's route.
+    Route(Route),
+    /// The daemon's state.
+    Status(Status),
+}
+
+/// How a file's reads and writes reach its blocks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Route {
+    /// Through the device, with no system call.
+    Direct,
+    /// Through the file system.
+    Kernel(Reason),
+}
+
+impl Route {
+    /// Whether this is [`Route::Direct`].
+    pub fn is_direct(&self) -> bool {
+        *self == Self::Direct
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Direct => out.write_str("direct"),
+            Self::Kernel(reason) => write!(out, "kernel: {reason}"),
+        }
+    }
+}
+
+/// Why a file is not on the direct route.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reason {
+    /// No daemon is connected.
+    #[error("no daemon is connected")]
+    NoDaemon,
+    /// The file is not under a folder that the daemon serves.
+    #[error("the file is not under a served folder")]
+    NotServed,
+    /// The file was opened only to append, which the kernel does best.
+    #[error("the file is open only to append")]
+    AppendOnly,
+    /// A lock lives in a descriptor, so the process keeps its own.
+    #[error("the file is locked")]
+    Locked,
+    /// Another description of the file is open, or mapped.
+    #[error("{} has the file open or mapped", .process.as_ref().map_or("another process".into(), Process::to_string))]
+    OpenElsewhere {
+        /// The process that has it, where the daemon can tell.
+        process: Option<Process>,
+    },
+    /// The kernel would not give up some cached pages, which may be in a pipe or under readahead.
+    #[error("pages of the file are held in the page cache")]
+    Cached,
+    /// The operator has paused the volume.
+    #[error("the volume is paused")]
+    Paused,
+    /// Something about the file or its volume is not known to be safe.
+    #[error("{0}")]
+    Unsupported(String),
+}
+
+/// A process, as the daemon's PID namespace sees it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    /// Its id.
+    pub pid: u32,
+    /// Its command name.
+    pub name: String,
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "process {} ({})", self.pid, self.name.escape_debug())
+    }
+}
+
+/// The daemon's state. Users other than root see only their own clients and files.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    /// Commands that the device has served from the medium since the daemon started.
+    pub direct_ops: u64,
+    /// Commands that have gone through the file system since the daemon started.
+    pub kernel_ops: u64,
+    /// The daemon's process id.
+    pub pid: u32,
+    /// The served folders.
+    pub volumes: Vec<VolumeStatus>,
+    /// The connected clients.
+    pub clients: Vec<ClientStatus>,
+    /// The files that they have open.
+    pub files: Vec<FileStatus>,
+}
+
+/// A served folder.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct VolumeStatus {
+    /// The folder.
+    pub dir: String,
+    /// Its file system's type.
+    pub file_system: String,
+    /// How the device reaches its blocks: `memory`, `block`, or `none`.
+    pub medium: String,
+    /// Whether the operator has paused it.
+    pub paused: bool,
+    /// Why none of its files can be direct, if so.
+    pub unsupported: Option<String>,
+}
+
+/// A connected client.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClientStatus {
+    /// Its process id.
+    pub pid: u32,
+    /// Its user.
+    pub uid: u32,
+    /// Its I/O queue pairs.
+    pub queues: u64,
+    /// The memory that it has mapped for DMA.
+    pub dma_bytes: u64,
+    /// Its open files.
+    pub files: u64,
+    /// Its commands served from the medium.
+    pub direct_ops: u64,
+    /// Its commands that went through the file system.
+    pub kernel_ops: u64,
+}
+
+/// A file that some client has open.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FileStatus {
+    /// Its present name.
+    pub path: String,
+    /// Its route.
+    pub route: Route,
+    /// How many times it is open.
+    pub opens: u64,
+    /// The extents in its table.
+    pub extents: u64,
+    /// The memory that its table takes.
+    pub table_bytes: u64,
+}
+
+/// Sends a request or a reply.
+pub fn send(
+    socket: &UnixStream,
+    message: &impl Serialize,
+    fds: &[BorrowedFd<'_>],
+) -> io::Result<()> {
+    let mut bytes = postcard::to_extend(message, vec![0; 4]).map_err(io::Error::other)?;
+    let len = u32::try_from(bytes.len() - 4).map_err(io::Error::other)?;
+    bytes[..4].copy_from_slice(&len.to_le_bytes());
+    socket::send(socket, &bytes, fds)
+}
+
+/// Receives a request or a reply of at most `limit` bytes, and its descriptors.
+pub fn receive<T: DeserializeOwned>(
+    socket: &UnixStream,
+    limit: usize,
+) -> io::Result<(T, Vec<OwnedFd>)> {
+    let (mut len, mut fds) = ([0; 4], Vec::new());
+    socket::receive(socket, &mut len, &mut fds)?;
+    let len = u32::from_le_bytes(len) as usize;
+    if len > limit {
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            format!("a control message of {len} bytes"),
+        ));
+    }
+    let mut bytes = vec![0; len];
+    socket::receive(socket, &mut bytes, &mut fds)?;
+    let message = postcard::from_bytes(&bytes)
+        .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+    Ok((message, fds))
+}

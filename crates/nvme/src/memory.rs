@@ -1,0 +1,343 @@
+//! Memory that another process can change at any moment.
+//!
+//! No Rust reference to such memory is handed out, except to atomics. Bytes are copied in and out,
+//! so a racing peer can spoil the bytes of a copy, but never a value that was already checked.
+
+#![allow(unsafe_code, reason = "the one view of shared mappings")]
+
+use std::io;
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub use std::sync::atomic::fence;
+
+/// The size of a cache line.
+pub const LINE: usize = 64;
+
+/// A mapping, unmapped on drop.
+#[derive(Debug)]
+pub struct SharedMemory {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to no thread, and every access assumes concurrent writers.
+unsafe impl Send for SharedMemory {}
+// SAFETY: as above.
+unsafe impl Sync for SharedMemory {}
+
+impl SharedMemory {
+    /// Makes zeroed memory whose size is sealed, and the descriptor that shares it.
+    pub fn create(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
+        let fd = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::ftruncate(&fd, len as u64)?;
+        rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Self::map(&fd, 0, len)?, fd))
+    }
+
+    /// Maps part of a file for reading and writing. Touching a part that the file has since lost
+    /// raises SIGBUS.
+    pub fn map(fd: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        Self::mapped(
+            unsafe {
+                rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, offset)
+            }?,
+            len,
+        )
+    }
+
+    /// Makes zeroed, page-aligned memory that only this process and the kernel see.
+    pub fn private(len: usize) -> io::Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        Self::mapped(
+            unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }?,
+            len,
+        )
+    }
+
+    fn mapped(start: *mut std::ffi::c_void, len: usize) -> io::Result<Self> {
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { start, len })
+    }
+
+    /// Keeps the memory, which may hold other users' data, out of core dumps.
+    pub fn exclude_from_dumps(&self) -> io::Result<()> {
+        // SAFETY: the advice changes no contents, and the range is ours.
+        Ok(unsafe {
+            rustix::mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxDontDump)
+        }?)
+    }
+
+    /// All of the memory.
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        View { start: self.start, len: self.len, memory: PhantomData }
+    }
+}
+
+impl Drop for SharedMemory {
+    fn drop(&mut self) {
+        // SAFETY: every view borrows `self` and every span owns it, so none is left.
+        let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}
+
+/// A borrowed range of a mapping.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a> {
+    start: NonNull<u8>,
+    len: usize,
+    memory: PhantomData<&'a SharedMemory>,
+}
+
+// SAFETY: a view is a shared borrow of a `SharedMemory`.
+unsafe impl Send for View<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for View<'_> {}
+
+impl<'a> View<'a> {
+    /// The length in bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether the range has no bytes.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The first byte's address, for system calls.
+    #[inline]
+    pub fn as_ptr(self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// A part of the range, if it lies inside.
+    #[inline]
+    pub fn get(self, offset: usize, len: usize) -> Option<Self> {
+        (offset <= self.len && len <= self.len - offset).then(|| {
+            // SAFETY: the offset is inside the mapping or just past it.
+            Self { start: unsafe { self.start.add(offset) }, len, memory: PhantomData }
+        })
+    }
+
+    /// A part of the range. Panics unless it lies inside.
+    #[inline]
+    #[track_caller]
+    pub fn slice(self, offset: usize, len: usize) -> Self {
+        self.get(offset, len).expect("a range outside shared memory")
+    }
+
+    /// Fills `out` from the start of the range.
+    #[inline]
+    pub fn copy_to(self, out: &mut [u8]) {
+        let from = self.slice(0, out.len());
+        // SAFETY: both ranges have `out.len()` bytes; `copy` allows them to overlap.
+        unsafe { ptr::copy(from.as_ptr(), out.as_mut_ptr(), out.len()) }
+    }
+
+    /// Copies `bytes` to the start of the range.
+    #[inline]
+    pub fn copy_from(self, bytes: &[u8]) {
+        let to = self.slice(0, bytes.len());
+        // SAFETY: both ranges have `bytes.len()` bytes; `copy` allows them to overlap.
+        unsafe { ptr::copy(bytes.as_ptr(), to.as_ptr(), bytes.len()) }
+    }
+
+    /// Copies `from` to the start of the range.
+    #[inline]
+    pub fn copy_from_view(self, from: View<'_>) {
+        let to = self.slice(0, from.len);
+        // SAFETY: both ranges have `from.len` bytes; `copy` allows them to overlap.
+        unsafe { ptr::copy(from.as_ptr(), to.as_ptr(), from.len) }
+    }
+
+    /// Sets every byte to zero.
+    #[inline]
+    pub fn zero(self) {
+        // SAFETY: the range is mapped and writable.
+        unsafe { ptr::write_bytes(self.as_ptr(), 0, self.len) }
+    }
+
+    /// Copies a value out, once.
+    #[inline]
+    pub fn read<T: FromBytes>(self, offset: usize) -> T {
+        let from = self.slice(offset, size_of::<T>());
+        let mut value = MaybeUninit::<T>::uninit();
+        // SAFETY: the range is checked, and any bytes are a `T`. The empty assembly block may, for
+        // all the compiler knows, change the copy, so it cannot fetch a field from `from` again.
+        unsafe {
+            ptr::copy_nonoverlapping(from.as_ptr(), value.as_mut_ptr().cast(), size_of::<T>());
+            std::arch::asm!("/* {0} */", in(reg) value.as_mut_ptr(), options(nostack, preserves_flags));
+            value.assume_init()
+        }
+    }
+
+    /// Copies a value in.
+    #[inline]
+    pub fn write<T: IntoBytes + Immutable>(self, offset: usize, value: &T) {
+        self.slice(offset, size_of::<T>()).copy_from(value.as_bytes());
+    }
+
+    /// The atomic word at `offset`. Panics unless it is inside and aligned.
+    #[inline]
+    pub fn word(self, offset: usize) -> &'a AtomicU32 {
+        let word = self.slice(offset, 4).as_ptr().cast::<u32>();
+        assert!(word.is_aligned());
+        // SAFETY: the word is aligned, and mapped for `'a`.
+        unsafe { AtomicU32::from_ptr(word) }
+    }
+
+    /// The atomic double word at `offset`. Panics unless it is inside and aligned.
+    #[inline]
+    pub fn double_word(self, offset: usize) -> &'a AtomicU64 {
+        let word = self.slice(offset, 8).as_ptr().cast::<u64>();
+        assert!(word.is_aligned());
+        // SAFETY: the word is aligned, and mapped for `'a`.
+        unsafe { AtomicU64::from_ptr(word) }
+    }
+
+    /// Asks for the first `limit` bytes to be brought into the cache.
+    #[inline]
+    pub fn prefetch(self, limit: usize) {
+        self.each_line(limit, |_line| {
+            // SAFETY: a prefetch has no effect that a program can see.
+            #[cfg(target_arch = "x86_64")]
+            unsafe {
+                std::arch::asm!("prefetcht0 [{0}]", in(reg) _line, options(nostack, preserves_flags, readonly))
+            };
+        });
+    }
+
+    /// Asks for the first `limit` bytes to be taken from other cores' caches, ready for writing.
+    #[inline]
+    pub fn prefetch_for_write(self, limit: usize) {
+        self.each_line(limit, |_line| {
+            // SAFETY: a prefetch has no effect that a program can see.
+            #[cfg(target_arch = "x86_64")]
+            unsafe {
+                std::arch::asm!("prefetchw [{0}]", in(reg) _line, options(nostack, preserves_flags, readonly))
+            };
+        });
+    }
+
+    #[inline]
+    fn each_line(self, limit: usize, visit: impl Fn(usize)) {
+        let start = self.as_ptr().addr();
+        let (mut line, end) = (start & !(LINE - 1), start + self.len.min(limit));
+        while line < end {
+            visit(line);
+            line += LINE;
+        }
+    }
+
+    /// Lends the bytes to a system call that fills them, such as `pread`.
+    pub fn read_from_file(self, fd: impl AsFd, offset: u64) -> io::Result<usize> {
+        // SAFETY: only the kernel uses the slice, which ends with the call.
+        let bytes = unsafe {
+            std::slice::from_raw_parts_mut(self.as_ptr().cast::<MaybeUninit<u8>>(), self.len)
+        };
+        Ok(rustix::io::pread(fd, bytes, offset)?.0.len())
+    }
+
+    /// Writes the bytes to a file, as `pwritev2` does: `u64::MAX` means the file's own position.
+    pub fn write_to_file(
+        self,
+        fd: impl AsFd,
+        offset: u64,
+        flags: rustix::io::ReadWriteFlags,
+    ) -> io::Result<usize> {
+        // SAFETY: only the kernel uses the slice, which ends with the call.
+        let bytes = unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) };
+        Ok(rustix::io::pwritev2(fd, &[io::IoSlice::new(bytes)], offset, flags)?)
+    }
+
+    /// The bytes as a slice.
+    ///
+    /// # Safety
+    /// Nothing, in any process, may write them while the slice lives.
+    #[inline]
+    pub unsafe fn as_slice(self) -> &'a [u8] {
+        // SAFETY: the range is mapped for `'a`, and the caller rules out writers.
+        unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) }
+    }
+
+    /// The bytes as a mutable slice.
+    ///
+    /// # Safety
+    /// Nothing else, in any process, may use them while the slice lives.
+    #[inline]
+    pub unsafe fn as_mut_slice(self) -> &'a mut [u8] {
+        // SAFETY: the range is mapped for `'a`, and the caller rules out other users.
+        unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) }
+    }
+}
+
+/// A range of a mapping that keeps the mapping alive.
+#[derive(Clone, Debug)]
+pub struct Span {
+    view: View<'static>,
+    memory: Arc<SharedMemory>,
+}
+
+impl From<SharedMemory> for Span {
+    fn from(memory: SharedMemory) -> Self {
+        let view = View { start: memory.start, len: memory.len, memory: PhantomData };
+        Self { view, memory: Arc::new(memory) }
+    }
+}
+
+impl Span {
+    /// The range, borrowed.
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        self.view
+    }
+
+    /// A part of the range, if it lies inside.
+    pub fn get(&self, offset: usize, len: usize) -> Option<Self> {
+        Some(Self { view: self.view.get(offset, len)?, memory: Arc::clone(&self.memory) })
+    }
+
+    /// A part of the range. Panics unless it lies inside.
+    #[track_caller]
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        Self { view: self.view.slice(offset, len), memory: Arc::clone(&self.memory) }
+    }
+
+    /// How many spans share this one's mapping, itself included.
+    pub fn sharers(&self) -> usize {
+        Arc::strong_count(&self.memory)
+    }
+
+    /// Loads the word at `offset`.
+    #[inline]
+    pub fn load(&self, offset: usize, order: Ordering) -> u32 {
+        self.view.word(offset).load(order)
+    }
+
+    /// Stores the word at `offset`.
+    #[inline]
+    pub fn store(&self, offset: usize, value: u32, order: Ordering) {
+        self.view.word(offset).store(value, order);
+    }
+
+    /// Replaces the word at `offset`, and returns what it held.
+    #[inline]
+    pub fn swap(&self, offset: usize, value: u32, order: Ordering) -> u32 {
+        self.view.word(offset).swap(value, order)
+    }
+}
