@@ -1,0 +1,93 @@
+//! The engine that has the kernel verify and run an object, through aya.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use aya::Ebpf;
+use aya::maps::Map;
+use aya::programs::{SocketFilter, TestRun, TestRunOptions};
+
+use crate::link::CONTEXT_SECTION;
+use crate::{Arena, Engine, Exit, Fault, FaultKind, Program};
+
+/// A program loaded into the kernel, with the privileges of this process.
+///
+/// The kernel's verifier takes the place of checks and fuel, and refuses what it cannot prove.
+/// Only the low 32 bits of r0 come back, and no instruction number.
+pub struct Kernel {
+    program: Arc<Program>,
+    /// The kernel holds one copy of the program's memory, so runs take turns.
+    loaded: Mutex<Ebpf>,
+}
+
+impl Kernel {
+    /// Loads `object`, from which `program` was linked.
+    pub fn new(object: &[u8], program: Arc<Program>) -> io::Result<Self> {
+        let mut loaded = Ebpf::load(object).map_err(io::Error::other)?;
+        for (_, entry) in loaded.programs_mut() {
+            let entry: &mut SocketFilter = entry.try_into().map_err(io::Error::other)?;
+            entry.load().map_err(io::Error::other)?;
+        }
+        Ok(Self { program, loaded: Mutex::new(loaded) })
+    }
+
+    fn run_in(&self, loaded: &Ebpf, bytes: &mut [u8]) -> Option<u32> {
+        let layout = &self.program.layout;
+        let variables = layout.sections.iter().filter(|(_, at)| at.start >= layout.writable.start);
+        let shared = variables
+            .map(|(name, at)| (name.as_str(), at))
+            .chain([(CONTEXT_SECTION, &layout.context)])
+            .filter_map(|(name, at)| Some((loaded.map(name)?, at)));
+        for (map, at) in shared.clone() {
+            transfer(map, Direction::ToKernel, &mut bytes[at.clone()])?;
+        }
+        let entry: &SocketFilter = loaded.programs().next()?.1.try_into().ok()?;
+        // The kernel insists on a packet, which the program never looks at.
+        let options = TestRunOptions { data_in: Some(&[0; 64]), ..TestRunOptions::new() };
+        let value = entry.test_run(options).ok()?.return_value;
+        for (map, at) in shared {
+            transfer(map, Direction::FromKernel, &mut bytes[at.clone()])?;
+        }
+        Some(value)
+    }
+}
+
+impl Engine for Kernel {
+    fn program(&self) -> &Arc<Program> {
+        &self.program
+    }
+
+    fn run(&self, arena: &mut Arena, fuel: u32) -> Result<Exit, Fault> {
+        let loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        // The kernel does not say what the program wrote.
+        arena.highest_store = self.program.layout.context.end;
+        let value = self.run_in(&loaded, arena.bytes_for(&self.program));
+        let value = value.ok_or(FaultKind::Kernel.at(0))?;
+        Ok(Exit { value: value.into(), instruction: 0, fuel })
+    }
+}
+
+/// The commands `BPF_MAP_LOOKUP_ELEM` and `BPF_MAP_UPDATE_ELEM`.
+enum Direction {
+    FromKernel = 1,
+    ToKernel = 2,
+}
+
+/// Copies the one value of a data section's map. aya's own accessors need its size at compile time.
+#[allow(unsafe_code, reason = "one system call that aya does not offer")]
+fn transfer(map: &Map, direction: Direction, value: &mut [u8]) -> Option<()> {
+    let Map::Array(map) = map else { return None };
+    if map.info().ok()?.value_size() as usize != value.len() {
+        return None;
+    }
+    let key = 0u32;
+    let descriptor = map.fd().as_fd().as_raw_fd() as u64;
+    let attributes = [descriptor, &raw const key as u64, value.as_mut_ptr() as u64, 0];
+    // SAFETY: `attributes` is the element form of `union bpf_attr`. An array's key has four bytes,
+    // and `value` has the size of this map's value.
+    let result = unsafe {
+        libc::syscall(libc::SYS_bpf, direction as i32, &attributes, size_of_val(&attributes))
+    };
+    (result == 0).then_some(())
+}

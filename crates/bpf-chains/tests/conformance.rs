@@ -1,0 +1,37 @@
+//! The BPF instruction set conformance suite, on both of our engines.
+
+use byway_bpf_chains::{Arena, Compiled, Engine, Image, Interface, Interpreter, Program};
+
+const CASES: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared/bpf-conformance/cases.tsv");
+
+#[test]
+fn every_case_without_a_helper_passes() {
+    let Ok(cases) = std::fs::read_to_string(CASES) else {
+        return eprintln!("skipped: {CASES} is absent");
+    };
+    let (mut passed, mut refused) = (0, Vec::new());
+    for case in cases.lines().skip(1) {
+        let [name, code, memory, r0] = case.split('\t').collect::<Vec<_>>()[..] else {
+            panic!("malformed case: {case}");
+        };
+        let (image, memory) = (Image::from_code(&hex::decode(code).unwrap()), hex::decode(memory));
+        let (image, memory) = (image.unwrap(), memory.unwrap());
+        let len = memory.len();
+        let interface = Interface { context_bytes: len, writable_bytes: len, max_data_bytes: 0 };
+        let Ok(program) = Program::validate(&image, interface) else {
+            refused.push(name);
+            continue;
+        };
+        let compiled = Compiled::new(program.clone()).unwrap();
+        for engine in [&compiled as &dyn Engine, &Interpreter::new(program.clone())] {
+            let mut arena = Arena::new(&program);
+            arena.context_mut().copy_from_slice(&memory);
+            let value = engine.run(&mut arena, 1 << 20).map(|exit| exit.value);
+            assert_eq!(value, Ok(u64::from_str_radix(r0, 16).unwrap()), "{name}");
+        }
+        passed += 1;
+    }
+    assert_eq!(refused, ["call_unwind_fail", "callx"], "only these call a helper");
+    assert!(passed > 300);
+}
