@@ -150,7 +150,8 @@ impl QueueLayout {
         (self.flags_offset() + WakeFlags::LEN).next_multiple_of(PAGE)
     }
 
-    fn cq_offset(self) -> usize {
+    /// Where the completion ring starts. The submission ring starts at zero.
+    pub fn cq_offset(self) -> usize {
         (self.entries as usize * size_of::<Command>()).next_multiple_of(PAGE)
     }
 
@@ -159,7 +160,8 @@ impl QueueLayout {
         (self.cq_offset() + self.entries as usize * size_of::<Completion>()).next_multiple_of(256)
     }
 
-    fn queue(self, memory: &Span, doorbells: &Span, stride: Stride, id: u16) -> HostQueue {
+    /// The host's end of pair `id`, in zeroed `memory`.
+    pub fn queue(self, memory: &Span, doorbells: &Span, stride: Stride, id: u16) -> HostQueue {
         HostQueue::new(
             memory.slice(0, self.entries as usize * size_of::<Command>()),
             memory.slice(self.cq_offset(), self.entries as usize * size_of::<Completion>()),
