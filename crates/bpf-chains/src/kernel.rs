@@ -24,7 +24,7 @@ pub struct Kernel {
 impl Kernel {
     /// Loads `object`, from which `program` was linked.
     pub fn new(object: &[u8], program: Arc<Program>) -> io::Result<Self> {
-        let mut loaded = Ebpf::load(object).map_err(io::Error::other)?;
+        let mut loaded = Ebpf::load(&Vec::from(object)).map_err(io::Error::other)?;
         for (_, entry) in loaded.programs_mut() {
             let entry: &mut SocketFilter = entry.try_into().map_err(io::Error::other)?;
             entry.load().map_err(io::Error::other)?;

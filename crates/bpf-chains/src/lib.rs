@@ -23,6 +23,8 @@ pub mod chain;
 #[cfg(feature = "engine")]
 mod compile;
 mod engine;
+#[cfg(feature = "link")]
+mod function;
 mod image;
 mod interpret;
 mod isa;
@@ -31,11 +33,15 @@ mod kernel;
 #[cfg(feature = "link")]
 mod link;
 mod program;
+#[cfg(feature = "link")]
+pub mod programs;
 
 pub use arena::Arena;
 #[cfg(feature = "engine")]
 pub use compile::Compiled;
 pub use engine::{Engine, Exit, Fault, FaultKind};
+#[cfg(feature = "link")]
+pub use function::{ChainError, Function, Request, RunChain};
 pub use image::{Image, Section};
 pub use interpret::Interpreter;
 #[cfg(feature = "kernel")]

@@ -65,7 +65,8 @@ impl Linked {
         if !object.starts_with(b"\x7fELF\x02\x01") || object.get(18..20) != Some(&[247, 0]) {
             return Err(LinkError::Object("compile it with clang -target bpf".into()));
         }
-        std::panic::catch_unwind(|| link(object, interface))
+        // The parser needs its input aligned, as the heap is and `include_bytes!` is not.
+        std::panic::catch_unwind(|| link(&Vec::from(object), interface))
             .unwrap_or_else(|_| Err(LinkError::Object("it is damaged".into())))
     }
 

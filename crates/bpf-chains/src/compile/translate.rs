@@ -129,6 +129,10 @@ impl<'a> Translator<'a> {
     }
 
     fn routine(&mut self, routine: &'a Routine) {
+        let returns = self.returns.remove(&routine.code.start).unwrap_or_default();
+        if routine.frame > 0 && returns.is_empty() {
+            return; // Only dead code calls it.
+        }
         self.routine = routine;
         for op in &self.program.ops[routine.code.clone()] {
             if let Op::Jump { target } | Op::Branch { target, .. } = *op {
@@ -153,9 +157,7 @@ impl<'a> Translator<'a> {
             self.instruction(op, epilogue);
             falls_through = !matches!(op, Op::Jump { .. } | Op::Exit);
         }
-        if routine.frame > 0 {
-            self.epilogue(epilogue);
-        }
+        self.epilogue(epilogue, &returns);
     }
 
     fn instruction(&mut self, op: Op, epilogue: Block) {
@@ -444,9 +446,7 @@ impl<'a> Translator<'a> {
     }
 
     /// Returns from the current function to whichever call entered it.
-    fn epilogue(&mut self, block: Block) {
-        let returns = self.returns.remove(&self.routine.code.start).unwrap_or_default();
-        // Only dead code calls a function that has no way back.
+    fn epilogue(&mut self, block: Block, returns: &[Block]) {
         let Some((&last, others)) = returns.split_last() else { return };
         self.builder.switch_to_block(block);
         let address = self.saved(self.routine, SAVED_WORDS - 1);

@@ -8,7 +8,7 @@ const CASES: &str =
 #[test]
 fn every_case_without_a_helper_passes() {
     let Ok(cases) = std::fs::read_to_string(CASES) else {
-        return eprintln!("skipped: {CASES} is absent");
+        return crate::skip(format_args!("{CASES} is absent"));
     };
     let (mut passed, mut refused) = (0, Vec::new());
     for case in cases.lines().skip(1) {

@@ -1,0 +1,233 @@
+//! A storage function, as the application that wrote it holds it.
+
+use std::fmt;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use crate::chain::{Chain, Failure, INTERFACE, MAX_READ_BYTES, Read, SCRATCH_BYTES};
+use crate::{Engine, Fault, Image, Invalid, Linked, Program, SourceLine};
+
+/// A linked and validated storage function. Clones are cheap, and serve any file and thread.
+#[derive(Clone)]
+pub struct Function(Arc<Shared>);
+
+struct Shared {
+    id: u64,
+    linked: Linked,
+    program: Arc<Program>,
+    /// What a return value other than 0 means, if that is known.
+    meaning: Option<&'static str>,
+    in_kernel: bool,
+    /// For chains that run in this process.
+    engine: OnceLock<Box<dyn Engine>>,
+    spare: Mutex<Vec<Chain>>,
+}
+
+/// One chain to run.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    /// The function to call on each hop.
+    pub function: &'a Function,
+    /// The read whose data the first call gets. It may be empty.
+    pub first: Read,
+    /// The start of the scratch page.
+    pub input: &'a [u8],
+}
+
+/// A file on which chains run.
+pub trait RunChain {
+    /// Runs a chain, writes its result to `output` and returns the result's length.
+    ///
+    /// A chain that fails gives an error of kind `InvalidData` that holds a [`ChainError`].
+    fn run_chain(&self, request: Request<'_>, output: &mut [u8]) -> io::Result<usize>;
+}
+
+/// Runs the function in this process, with one `pread` for each read.
+impl RunChain for std::fs::File {
+    fn run_chain(&self, request: Request<'_>, output: &mut [u8]) -> io::Result<usize> {
+        request.run_with(output, |buffer, offset| self.read_at(buffer, offset))
+    }
+}
+
+/// A chain that ended without a result.
+#[derive(Clone, Debug)]
+pub struct ChainError {
+    /// The function's name.
+    pub function: String,
+    /// What happened.
+    pub failure: Failure,
+    /// Where a fault happened, if the object was compiled with `-g`.
+    pub source: Option<SourceLine>,
+    meaning: Option<&'static str>,
+}
+
+impl std::error::Error for ChainError {}
+
+impl fmt::Display for ChainError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.failure, self.meaning) {
+            (Failure::Returned(_), Some(meaning)) => f.write_str(meaning),
+            _ => f.write_str(&describe(&self.function, self.failure, self.source.as_ref())),
+        }
+    }
+}
+
+fn describe(function: &str, problem: impl fmt::Display, source: Option<&SourceLine>) -> String {
+    match source {
+        Some(source) => format!("{function}: {problem}, at {source}"),
+        None => format!("{function}: {problem}"),
+    }
+}
+
+fn invalid(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, error)
+}
+
+impl Shared {
+    fn link(object: &[u8]) -> io::Result<Self> {
+        static LINKED: AtomicU64 = AtomicU64::new(0);
+        let linked = Linked::new(object, INTERFACE).map_err(invalid)?;
+        let program = Program::validate(&linked.image, INTERFACE).map_err(|error| {
+            let source = match error {
+                Invalid::Instruction { instruction, .. } => linked.source(instruction),
+                _ => None,
+            };
+            invalid(describe(&linked.name, error, source))
+        })?;
+        Ok(Self {
+            id: LINKED.fetch_add(1, Ordering::Relaxed),
+            linked,
+            program,
+            meaning: None,
+            in_kernel: false,
+            engine: OnceLock::new(),
+            spare: Mutex::default(),
+        })
+    }
+}
+
+impl Function {
+    /// Links and validates an object from `clang -target bpf`.
+    pub fn link(object: &[u8]) -> io::Result<Self> {
+        Ok(Self(Arc::new(Shared::link(object)?)))
+    }
+
+    /// Like [`Function::link`], but has the kernel verify the object and run each hop, with this
+    /// process's privileges. That needs `CAP_BPF`. The daemon never sees such a function.
+    #[cfg(feature = "kernel")]
+    pub fn link_in_kernel(object: &[u8]) -> io::Result<Self> {
+        let function = Shared::link(object)?;
+        let engine: Box<dyn Engine> =
+            Box::new(crate::Kernel::new(object, function.program.clone())?);
+        Ok(Self(Arc::new(Shared { in_kernel: true, engine: engine.into(), ..function })))
+    }
+
+    /// One of our own objects, whose failures all have one meaning.
+    pub(crate) fn shipped(object: &[u8], meaning: &'static str) -> Self {
+        let function = Shared::link(object).expect("the shipped objects are valid");
+        Self(Arc::new(Shared { meaning: Some(meaning), ..function }))
+    }
+
+    /// A chain that starts by reading `len` bytes at `offset`, with `input` in its scratch page.
+    #[inline]
+    pub fn request<'a>(&'a self, offset: u64, len: usize, input: &'a [u8]) -> Request<'a> {
+        Request { function: self, first: Read { offset, len: len as u64 }, input }
+    }
+
+    /// The name of the entry point.
+    pub fn name(&self) -> &str {
+        &self.0.linked.name
+    }
+
+    /// A number that no other function of this process has.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// What a device needs to run the function, unless the kernel is to run it.
+    #[inline]
+    pub fn image(&self) -> Option<&Image> {
+        (!self.0.in_kernel).then_some(&self.0.linked.image)
+    }
+
+    /// The validated program.
+    pub fn program(&self) -> &Arc<Program> {
+        &self.0.program
+    }
+
+    /// The error for a failure of this function, wherever it ran.
+    pub fn explain(&self, failure: Failure) -> io::Error {
+        let source = match failure {
+            Failure::Fault(Fault { instruction, .. }) if !self.0.in_kernel => {
+                self.0.linked.source(instruction).cloned()
+            }
+            _ => None,
+        };
+        let (function, meaning) = (self.name().to_owned(), self.0.meaning);
+        let error = ChainError { function, failure, source, meaning };
+        io::Error::new(io::ErrorKind::InvalidData, error)
+    }
+
+    fn engine(&self) -> io::Result<&dyn Engine> {
+        if let Some(engine) = self.0.engine.get() {
+            return Ok(&**engine);
+        }
+        #[cfg(feature = "engine")]
+        let engine = crate::Compiled::new(self.0.program.clone())?;
+        #[cfg(not(feature = "engine"))]
+        let engine = crate::Interpreter::new(self.0.program.clone());
+        Ok(&**self.0.engine.get_or_init(|| Box::new(engine)))
+    }
+}
+
+impl fmt::Debug for Function {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Function").field("name", &self.name()).finish_non_exhaustive()
+    }
+}
+
+impl Request<'_> {
+    /// Refuses a request that is past the limits of a chain.
+    #[inline]
+    pub fn check(&self) -> io::Result<()> {
+        if Chain::accepts(self.first, self.input.len()) {
+            return Ok(());
+        }
+        Err(invalid(format!(
+            "a chain takes at most {SCRATCH_BYTES} bytes of input, and a first read of at most \
+             {MAX_READ_BYTES} bytes below offset 2^63"
+        )))
+    }
+
+    /// The error for a result of `len` bytes that the caller left no room for.
+    pub fn no_room(len: usize) -> io::Error {
+        invalid(format!("the chain's result has {len} bytes, which is more than its buffer"))
+    }
+
+    /// Runs the chain in this process. `read_at` reads as `pread` does.
+    pub fn run_with(
+        self,
+        output: &mut [u8],
+        read_at: impl FnMut(&mut [u8], u64) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        self.check()?;
+        let function = self.function;
+        let engine = function.engine()?;
+        let spare = || function.0.spare.lock().unwrap_or_else(PoisonError::into_inner);
+        let chain = spare().pop();
+        let mut chain = chain.unwrap_or_else(|| Chain::new(function.program()));
+        let input = chain.start(self.first, self.input.len()).expect("the request was checked");
+        input.copy_from_slice(self.input);
+        let outcome = chain.finish(engine, read_at).and_then(|outcome| {
+            let result = outcome.map_err(|failure| function.explain(failure))?;
+            let output = output.get_mut(..result.len());
+            output.ok_or_else(|| Self::no_room(result.len()))?.copy_from_slice(result);
+            Ok(result.len())
+        });
+        spare().push(chain);
+        outcome
+    }
+}

@@ -1,0 +1,16 @@
+//! Ready-made storage functions. Their C source is in the crate's `programs` folder.
+
+pub mod filter;
+pub mod kv;
+pub mod runs;
+
+/// Declares a function that is linked from its committed object at first use.
+macro_rules! shipped {
+    ($name:ident, $object:literal, $meaning:expr) => {
+        static $name: std::sync::LazyLock<$crate::Function> = std::sync::LazyLock::new(|| {
+            let object = include_bytes!(concat!("../../programs/", $object));
+            $crate::Function::shipped(object, $meaning)
+        });
+    };
+}
+use shipped;

@@ -1,0 +1,162 @@
+//! Programs and objects that are wrong, by mistake or on purpose.
+
+use byway_bpf_chains::chain::{Chain, Failure, INTERFACE, Read};
+use byway_bpf_chains::{
+    ChainError, Compiled, Engine, FaultKind, Function, Image, Interpreter, Program, RunChain,
+    Section,
+};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use crate::{CRATE, check, compile, file_of};
+
+#[test]
+fn a_fault_names_its_instruction_and_line() {
+    let source = "static const int table[4] = { 1, 2, 3, 4 };
+        BYWAY_CHAIN(faulty, chain) {
+            volatile __u64 *input = (void *)chain->scratch;
+            if (*input == 0) return *(volatile int *)input[1];
+            if (*input == 1) ((volatile __u8 *)chain->data)[0] = 1;
+            if (*input == 2) ((volatile int *)table)[input[1] & 3] = 1;
+            while (*input == 3) {}
+            if (*input == 4) return byway_read(chain, 0, 0);
+            if (*input == 5) for (int i = 0; i < 17; i++) byway_read(chain, 0, 1);
+            if (*input == 6) return byway_read(chain, 0, 65536) + byway_read(chain, 0, 1);
+            if (*input == 7) return byway_read(chain, -1, 2);
+            if (*input == 8) return byway_done(chain, 4097);
+            return *input == 10 ? -5 : 0;
+        }";
+    let Some(object) = compile(&["-g"], source) else { return };
+    let (function, file) = (Function::link(&object).unwrap(), file_of(b"data"));
+    let run = |case: u8| file.run_chain(function.request(0, 4, &[case]), &mut []).unwrap_err();
+    use FaultKind::*;
+    let kinds = [Load, Store, Store, Fuel, Hops, Reads, Reads, Reads, Result, Stalled];
+    for (case, kind) in (0..).zip(kinds) {
+        let error = run(case).downcast::<ChainError>().unwrap();
+        let Failure::Fault(fault) = error.failure else { panic!("{error}") };
+        assert_eq!(fault.kind, kind, "case {case}");
+        let text = error.to_string();
+        assert!(text.contains(&format!("instruction {} ", fault.instruction)), "{text}");
+        assert!(
+            text.contains(&format!(
+                "test.c:{}",
+                if case < 4 { format!("{}: ", case + 4) } else { String::new() }
+            )),
+            "{text}"
+        );
+    }
+    assert_eq!(run(10).to_string(), "faulty: the program returned -5");
+}
+
+#[test]
+fn no_chain_sees_an_earlier_one() {
+    let source = "static volatile __u64 zero, seven = 7;
+        BYWAY_CHAIN(snoop, chain) {
+            volatile __u64 stack[60];
+            __u64 seen = zero | (seven ^ 7), *words = (void *)chain->scratch;
+            for (int i = 0; i < 60; i++) { seen |= stack[i]; stack[i] = -1; }
+            for (int i = 1; i < 512; i++) seen |= words[i];
+            for (int i = 4; i < 65536; i++) seen |= chain->data[i];
+            words[words[0] % 512] = zero = seven = -1;
+            words[0] = seen;
+            return byway_done(chain, 8);
+        }";
+    let Some(object) = compile(&[], source) else { return };
+    let program = Function::link(&object).unwrap().program().clone();
+    let compiled = Compiled::new(program.clone()).unwrap();
+    for engine in [&compiled as &dyn Engine, &Interpreter::new(program.clone())] {
+        let mut chain = Chain::new(&program);
+        let mut run = |len, input: &[u8], file_len: u64| {
+            chain.start(Read { offset: 0, len }, input.len()).unwrap().copy_from_slice(input);
+            let read = |buffer: &mut [u8], offset| {
+                let len = buffer.len().min((file_len - offset) as usize);
+                buffer[..len].fill(0xff);
+                Ok(len)
+            };
+            chain.finish(engine, read).unwrap().unwrap() != [0; 8]
+        };
+        assert!(run(65536, &[1; 4096], 1 << 20), "the program sees what is there");
+        assert!(!run(9000, &[255, 1], 4));
+        assert!(!run(4, &[3], 4));
+        assert!(!run(0, &[], 4));
+    }
+}
+
+#[test]
+fn constants_variables_and_calls_work_at_each_level_of_optimisation() {
+    let source = r#"static const char *digits(void) { return "0123456789abcdef"; }
+        static const __u32 weights[] = { 1, 10, 100, 1000 };
+        static __u32 total = 5;
+        static __attribute__((noinline)) void add(__u32 *to, __u32 n) { *to += n; }
+        static __attribute__((noinline)) __u32 weigh(__u8 byte, __u32 hop) {
+            __u32 sum = 0;
+            add(&sum, byte * weights[hop % 4]);
+            return sum;
+        }
+        BYWAY_CHAIN(tally, chain) {
+            add(&total, weigh(chain->data[0], chain->hop));
+            if (chain->data_len) return byway_read(chain, chain->hop + 1, 1);
+            for (int i = 0; i < 4; i++) chain->scratch[i] = digits()[total >> (12 - 4 * i) & 15];
+            return byway_done(chain, 4);
+        }"#;
+    for level in ["-O0", "-O1", "-O2", "-Os"] {
+        let Some(object) = compile(&[level, "-g"], source) else { return };
+        let (function, file) = (Function::link(&object).unwrap(), file_of(&[1, 2, 3, 4]));
+        for _ in 0..2 {
+            let mut result = [0; 4];
+            file.run_chain(function.request(0, 1, &[]), &mut result).unwrap();
+            assert_eq!(result, format!("{:04x}", 4321 + 5).as_bytes(), "{level}");
+        }
+    }
+}
+
+#[test]
+fn the_validator_refuses_broken_control_flow() {
+    let refusal = |code: &[u64]| {
+        let image = Image { code: code.to_vec(), sections: vec![] };
+        Program::validate(&image, INTERFACE).unwrap_err().to_string()
+    };
+    let call = |distance: i32| 0x1085 | (distance as u64) << 32;
+    let nested: Vec<_> = [call(1), 0x95].repeat(8).into_iter().chain([0x95]).collect();
+    for (code, reason) in [
+        (&[][..], "0 instructions"),
+        (&[0x95; 8193], "8193 instructions"),
+        (&[0xb7], "runs past the end"),
+        (&[0x1_0005, 0x95], "jumps out of the program"),
+        (&[0x1_0005, 0x18, 0, 0x95], "into the middle"),
+        (&[0x95, 0x18], "lacks its second half"),
+        (&[call(2), 0x1_0005, 0x95, 0x95], "jumps out of its function"),
+        (&[call(-1), 0x95], "recurses"),
+        (&[call(1), 0x95, call(-1), 0x95], "recurses"),
+        (&nested, "more than 8 deep"),
+        (&[0x1_0000_0085, 0x95], "helper"),
+        (&[0x0ab7, 0x95], "frame pointer"),
+        (&[0x0bb7, 0x95], "register"),
+        (&[0x2018, 0, 0x95], "data that does not exist"),
+        (&[0x20, 0x95], "not a BPF instruction"),
+    ] {
+        assert!(refusal(code).contains(reason), "{reason}: {}", refusal(code));
+    }
+    let huge = Section { size: u32::MAX, ..Section::default() };
+    assert!(
+        Program::validate(&Image { code: vec![0x95], sections: vec![huge] }, INTERFACE).is_err()
+    );
+}
+
+#[test]
+fn a_damaged_object_is_refused_or_runs_safely() {
+    let object = std::fs::read(format!("{CRATE}/programs/runs_get.o")).unwrap();
+    let file = file_of(&[1; 4096]);
+    assert!(Function::link(b"#!/bin/sh").unwrap_err().to_string().contains("clang -target bpf"));
+    check(100, vec((0..object.len(), any::<u8>()), 1..20), |changes| {
+        let mut object = object.clone();
+        changes.into_iter().for_each(|(at, byte)| object[at] = byte);
+        let Ok(function) = Function::link(&object) else { return };
+        let image = function.image().unwrap();
+        assert_eq!(Image::decode(&image.encode()).as_ref(), Ok(image));
+        let mut chain = Chain::new(function.program());
+        chain.start(Read { offset: 0, len: 512 }, 0).unwrap();
+        let read = |buffer: &mut [u8], at| std::os::unix::fs::FileExt::read_at(&file, buffer, at);
+        assert!(chain.finish(&Interpreter::new(function.program().clone()), read).is_ok());
+    });
+}
