@@ -15,6 +15,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 const CRATE: &str = env!("CARGO_MANIFEST_DIR");
 
 /// Says why a test does not run, where the test harness does not hide it.
+#[allow(clippy::explicit_write, reason = "the harness captures eprintln")]
 fn skip(why: impl std::fmt::Display) {
     let test = std::thread::current();
     writeln!(std::io::stderr(), "skipped {}: {why}", test.name().unwrap_or("a test")).unwrap();
