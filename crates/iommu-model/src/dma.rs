@@ -60,6 +60,11 @@ impl<M> DmaSpace<M> {
         removed.len()
     }
 
+    /// The size of all the regions together.
+    pub fn bytes(&self) -> u64 {
+        self.regions.lock().iter().map(|region| region.iovas.end - region.iovas.start).sum()
+    }
+
     /// The region that holds `iova`. A command that outlasts the guard clones it.
     #[inline]
     pub fn translate<'g>(

@@ -10,6 +10,7 @@ pub mod registers;
 pub mod ring;
 pub mod socket;
 pub mod spec;
+pub mod spin;
 pub mod vendor;
 pub mod vfio_user;
 pub mod wake;

@@ -107,6 +107,9 @@ unsafe impl Send for View<'_> {}
 unsafe impl Sync for View<'_> {}
 
 impl<'a> View<'a> {
+    /// No bytes at all.
+    pub const EMPTY: Self = Self { start: NonNull::dangling(), len: 0, memory: PhantomData };
+
     /// The length in bytes.
     #[inline]
     pub fn len(self) -> usize {

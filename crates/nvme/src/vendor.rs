@@ -34,6 +34,8 @@ pub const PREALLOCATE_WRITTEN: u8 = 0x90;
 
 /// The mode of a [`SYNC`] that covers all metadata.
 pub const SYNC_ALL: u32 = 1;
+/// The mode of a [`STAMP`] that comes before a change to the file's mode or times.
+pub const STAMP_RECHECK: u32 = 1;
 /// The receipt of an append that may have reached the file.
 pub const APPEND_STARTED: u64 = u64::MAX;
 /// The largest transfer of one command, in bytes.

@@ -1,0 +1,167 @@
+//! What a client's controller, its pollers and the shim all know about it.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use byway_iommu_model::{Access, DmaSpace, Guard, Pasid};
+use byway_nvme::vendor::Handle;
+use parking_lot::{Mutex, RwLock};
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::dma::{ClientMemory, Segment};
+use crate::failure::Failure;
+use crate::interrupt::Interrupter;
+use crate::workers::Backlog;
+use crate::{Budgets, Claim};
+
+/// What a controller's namespaces hold.
+#[derive(Clone, Copy, Debug)]
+pub enum Namespaces {
+    /// One namespace for each volume, addressed by VBA.
+    Files,
+    /// Namespace 1 is one open file, addressed by LBA.
+    Disk {
+        /// The file.
+        handle: Handle,
+        /// Its size in logical blocks.
+        blocks: u64,
+    },
+}
+
+/// Commands served, by route.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OpCounts {
+    /// From the medium.
+    pub direct: u64,
+    /// Through the file system.
+    pub kernel: u64,
+}
+
+/// One poller's counts for one client. Only that poller writes them.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct Counters {
+    direct: AtomicU64,
+    kernel: AtomicU64,
+}
+
+impl Counters {
+    #[inline]
+    pub fn add_direct(&self) {
+        self.direct.store(self.direct.load(Relaxed) + 1, Relaxed);
+    }
+
+    pub fn add_kernel(&self) {
+        self.kernel.store(self.kernel.load(Relaxed) + 1, Relaxed);
+    }
+}
+
+/// One connection's identity and resources.
+#[derive(Debug)]
+pub struct Client {
+    pub(crate) pasid: Pasid,
+    pub(crate) namespaces: Namespaces,
+    pub(crate) budgets: Budgets,
+    pub(crate) dma: DmaSpace<Arc<ClientMemory>>,
+    pub(crate) vectors: RwLock<HashMap<u16, (OwnedFd, Claim)>>,
+    pub(crate) counters: Box<[Counters]>,
+    pub(crate) backlog: Mutex<Backlog>,
+    /// CSTS.CFS: set when the client breaks its queues, cleared by a reset.
+    pub(crate) fatal: AtomicBool,
+    pub(crate) queues: AtomicU64,
+    kick: OwnedFd,
+}
+
+impl Client {
+    pub(crate) fn new(
+        pasid: Pasid,
+        namespaces: Namespaces,
+        budgets: Budgets,
+        pollers: usize,
+    ) -> std::io::Result<Self> {
+        Ok(Self {
+            pasid,
+            namespaces,
+            budgets,
+            dma: DmaSpace::default(),
+            vectors: RwLock::default(),
+            counters: (0..pollers).map(|_| Counters::default()).collect(),
+            backlog: Mutex::default(),
+            fatal: AtomicBool::new(false),
+            queues: AtomicU64::new(0),
+            kick: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+        })
+    }
+
+    /// The eventfd by which the client wakes the pollers of its queues. They never read it.
+    pub fn kick(&self) -> BorrowedFd<'_> {
+        self.kick.as_fd()
+    }
+
+    /// Its commands so far.
+    pub fn ops(&self) -> OpCounts {
+        let sum = |count: fn(&Counters) -> &AtomicU64| {
+            self.counters.iter().map(|each| count(each).load(Relaxed)).sum()
+        };
+        OpCounts { direct: sum(|each| &each.direct), kernel: sum(|each| &each.kernel) }
+    }
+
+    /// How many I/O completion queues it has.
+    pub fn queues(&self) -> u64 {
+        self.queues.load(Relaxed)
+    }
+
+    /// How much memory it has mapped.
+    pub fn dma_bytes(&self) -> u64 {
+        self.dma.bytes()
+    }
+
+    /// The client's memory from `iova`, up to `limit` bytes or the end of its region.
+    #[inline]
+    pub(crate) fn segment<'g>(
+        &'g self,
+        guard: &'g Guard<'_>,
+        iova: u64,
+        limit: usize,
+        access: Access,
+    ) -> Result<Segment<'g>, Failure> {
+        let region = self.dma.translate(guard, iova, access).map_err(|_| Failure::BAD_MEMORY)?;
+        if region.memory.mapping.is_lost() {
+            return Err(Failure::BAD_MEMORY);
+        }
+        let (offset, room) =
+            ((iova - region.iovas.start) as usize, (region.iovas.end - iova) as usize);
+        Ok(Segment {
+            region,
+            view: region.memory.mapping.span().view().slice(offset, limit.min(room)),
+        })
+    }
+
+    /// Exactly `len` bytes of the client's memory, all in one region.
+    pub(crate) fn whole_segment<'g>(
+        &'g self,
+        guard: &'g Guard<'_>,
+        iova: u64,
+        len: usize,
+        access: Access,
+    ) -> Result<Segment<'g>, Failure> {
+        let segment = self.segment(guard, iova, len, access)?;
+        if segment.view.len() == len { Ok(segment) } else { Err(Failure::BAD_MEMORY) }
+    }
+
+    pub(crate) fn interrupt(&self, interrupter: &Interrupter, vector: u16) {
+        if let Some((eventfd, _)) = self.vectors.read().get(&vector) {
+            interrupter.signal(eventfd.as_fd());
+        }
+    }
+
+    /// Stops serving the client's queues until it resets its controller.
+    pub(crate) fn fail(&self, cause: &dyn std::fmt::Display) {
+        if !self.fatal.swap(true, Relaxed) {
+            tracing::debug!(pasid = self.pasid.0, "controller stopped: {cause}");
+        }
+    }
+}

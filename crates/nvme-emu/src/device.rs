@@ -1,0 +1,154 @@
+//! The device as the shim sees it: media, windows and clients.
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::os::fd::BorrowedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+
+use byway_iommu_model::{Access, DeviceId, Iommu, Mapping, Pasid};
+use byway_nvme::memory::Span;
+use byway_nvme::vendor::{Handle, WindowId};
+
+use crate::file::Open;
+use crate::interrupt::Interrupter;
+use crate::poller::{Mailbox, Message, Poller, Registration, Registry};
+use crate::workers::Workers;
+use crate::{Budgets, Client, FileState, KernelFile, Medium, Namespaces};
+
+/// Starts a thread without which clients and outsiders would hang. If it panics the process ends,
+/// which frees them all.
+pub fn spawn_vital(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    std::thread::Builder::new().name(name.into()).spawn(|| {
+        if catch_unwind(AssertUnwindSafe(run)).is_err() {
+            std::process::abort();
+        }
+    })
+}
+
+/// What the pollers and controllers use in common.
+#[derive(Debug)]
+pub struct Shared {
+    pub iommu: Iommu<Open>,
+    pub media: Vec<Medium>,
+    pub workers: Arc<Workers>,
+    pub interrupter: Interrupter,
+}
+
+impl Shared {
+    #[inline]
+    pub fn medium(&self, device: DeviceId) -> Option<&Medium> {
+        self.media.get((device.0 as usize).wrapping_sub(1))
+    }
+}
+
+/// The running device. Dropping it stops the pollers; end every [`Controller`](crate::Controller)
+/// first.
+#[derive(Debug)]
+pub struct Device {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) pollers: Vec<Arc<Mailbox>>,
+    threads: Vec<JoinHandle<()>>,
+    /// Present if some medium does I/O through the pollers' rings.
+    registry: Option<Arc<Registry>>,
+    last_pasid: AtomicU64,
+}
+
+/// Keeps a file open, and so its lease held, for as long as the device's writes may be in flight,
+/// even if this process dies.
+#[derive(Debug)]
+pub struct Hold {
+    _registration: Option<Registration>,
+}
+
+impl Device {
+    /// Starts the pollers. The first medium is `DeviceId(1)`, the next `DeviceId(2)`, and so on.
+    pub fn start(media: Vec<Medium>, pollers: NonZeroUsize) -> io::Result<Self> {
+        let uses_rings = media.iter().any(|medium| matches!(medium, Medium::Block { .. }));
+        let shared = Arc::new(Shared {
+            iommu: Iommu::default(),
+            media,
+            interrupter: Interrupter::new()?,
+            workers: Workers::start()?,
+        });
+        let mut device = Self {
+            shared,
+            pollers: Vec::new(),
+            threads: Vec::new(),
+            registry: None,
+            last_pasid: AtomicU64::new(0),
+        };
+        let pollers = (0..pollers.get())
+            .map(|index| Poller::new(index, &device.shared))
+            .collect::<io::Result<Vec<_>>>()?;
+        if uses_rings {
+            device.registry = Some(Registry::new(pollers.iter().map(Poller::ring))?);
+        }
+        for poller in pollers {
+            device.pollers.push(poller.mailbox());
+            device.threads.push(spawn_vital("byway-poller", move || poller.run())?);
+        }
+        Ok(device)
+    }
+
+    /// A PASID that no other client has had.
+    pub fn new_pasid(&self) -> Pasid {
+        Pasid(self.last_pasid.fetch_add(1, Relaxed) + 1)
+    }
+
+    /// A client whose commands are translated in `pasid`'s address space. Give each PASID one.
+    pub fn new_client(
+        &self,
+        pasid: Pasid,
+        namespaces: Namespaces,
+        budgets: Budgets,
+    ) -> io::Result<Arc<Client>> {
+        Client::new(pasid, namespaces, budgets, self.pollers.len()).map(Arc::new)
+    }
+
+    /// Gives `pasid` a window onto a file; `None` if there are too many windows.
+    pub fn open(
+        &self,
+        pasid: Pasid,
+        access: Access,
+        mapping: Arc<Mapping>,
+        state: Arc<FileState>,
+        kernel: Box<dyn KernelFile>,
+    ) -> Option<Handle> {
+        let nsid = mapping.device().0;
+        let number = self.shared.iommu.open(pasid, access, mapping, Open::new(state, kernel))?;
+        Some(Handle { nsid, window: WindowId(number) })
+    }
+
+    /// Withdraws a window, and waits for the commands that are using it.
+    pub fn close(&self, window: WindowId) {
+        self.shared.iommu.close(window.0);
+    }
+
+    /// Holds a leased file on `device`. Take the hold before publishing the file's table.
+    pub fn hold(&self, device: DeviceId, file: BorrowedFd<'_>) -> io::Result<Hold> {
+        // A poller's copies end with its thread, before the process's descriptors are closed.
+        let in_rings = matches!(self.shared.medium(device), Some(Medium::Block { .. }));
+        let registration =
+            self.registry.as_ref().filter(|_| in_rings).map(|registry| registry.file(file));
+        Ok(Hold { _registration: registration.transpose()? })
+    }
+
+    /// Registered buffers are only faster, so memory that cannot be registered is used as it is.
+    pub(crate) fn register_buffer(&self, memory: &Span) -> Option<Registration> {
+        self.registry.as_ref()?.buffer(memory).ok()
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.pollers.iter().for_each(|poller| poller.send(Message::Stop));
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
+        self.shared.workers.stop();
+    }
+}

@@ -1,0 +1,102 @@
+//! A client's memory, mapped into the device.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use byway_iommu_model::DmaRegion;
+use byway_nvme::memory::{SharedMemory, Span, View};
+use rustix::io::Errno;
+
+use crate::poller::Registration;
+use crate::sigbus::Guarded;
+use crate::{Budgets, Claim, Device};
+
+/// A mapped region. Commands in flight hold the region, and its unmapping waits for them. Queues
+/// hold only the memory, which then outlives the region.
+pub type Region = DmaRegion<Arc<ClientMemory>>;
+
+/// The device's mapping of memory that a client sent.
+#[derive(Debug)]
+pub struct ClientMemory {
+    pub mapping: Guarded,
+    /// Its place among the block medium's registered buffers, if it has one.
+    pub registered: Option<Registration>,
+    _claims: [Claim; 2],
+}
+
+impl ClientMemory {
+    pub fn map(
+        device: &Device,
+        budgets: &Budgets,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        len: u64,
+    ) -> Result<Self, Errno> {
+        // Only shared memory and hugetlbfs have seals. A page fault on any other file could stall
+        // the poller for as long as that file's server likes.
+        rustix::fs::fcntl_get_seals(fd)?;
+        let size = rustix::fs::fstat(fd)?.st_size as u64;
+        if len == 0 || offset.checked_add(len).is_none_or(|end| end > size) {
+            return Err(Errno::INVAL);
+        }
+        let claims = [
+            budgets.dma_regions.claim(1).ok_or(Errno::DQUOT)?,
+            budgets.dma_bytes.claim(len).ok_or(Errno::DQUOT)?,
+        ];
+        let memory = SharedMemory::map(fd, offset, len as usize).and_then(|memory| {
+            memory.exclude_from_dumps()?;
+            Ok(Span::from(memory))
+        });
+        let memory =
+            memory.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::NOMEM))?;
+        let registered = device.register_buffer(&memory);
+        Ok(Self { mapping: Guarded::new(memory).ok_or(Errno::NOMEM)?, registered, _claims: claims })
+    }
+}
+
+/// Contiguous client memory, valid under a guard.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment<'g> {
+    pub region: &'g Arc<Region>,
+    pub view: View<'g>,
+}
+
+impl Segment<'_> {
+    /// Keeps the memory mapped for a command that outlasts the guard.
+    pub fn pin(self) -> PinnedSegment {
+        let offset =
+            self.view.as_ptr().addr() - self.region.memory.mapping.span().view().as_ptr().addr();
+        PinnedSegment { region: Arc::clone(self.region), offset, len: self.view.len() }
+    }
+}
+
+/// Contiguous client memory, held by a command in flight.
+#[derive(Debug)]
+pub struct PinnedSegment {
+    pub region: Arc<Region>,
+    offset: usize,
+    len: usize,
+}
+
+impl PinnedSegment {
+    pub fn view(&self) -> View<'_> {
+        self.region.memory.mapping.span().view().slice(self.offset, self.len)
+    }
+}
+
+/// Copies between a command's segments and one flat buffer, for the length of that buffer.
+/// Returns whether all of the client's memory was still there.
+pub fn copy_segments(segments: &[PinnedSegment], flat: View<'_>, to_client: bool) -> bool {
+    let mut done = 0;
+    for segment in segments {
+        let len = segment.len.min(flat.len() - done);
+        let (theirs, ours) = (segment.view().slice(0, len), flat.slice(done, len));
+        if to_client {
+            theirs.copy_from_view(ours)
+        } else {
+            ours.copy_from_view(theirs)
+        }
+        done += len;
+    }
+    !segments.iter().any(|segment| segment.region.memory.mapping.is_lost())
+}

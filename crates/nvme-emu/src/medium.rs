@@ -1,0 +1,42 @@
+//! What holds a volume's blocks.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use byway_nvme::memory::SharedMemory;
+
+/// A file system's device, addressed in bytes from the start of that device.
+#[derive(Debug)]
+pub enum Medium {
+    /// A RAM-backed image, mapped.
+    Memory(SharedMemory),
+    /// A block device or an image, opened with `O_DIRECT`.
+    Block {
+        /// The device or image.
+        fd: OwnedFd,
+        /// Where in it the file system's device starts.
+        start: u64,
+        /// The alignment that offsets, lengths and buffers need: a power of two that divides
+        /// `start` and the file system's block size.
+        align: usize,
+        /// The alignment that writes are given: a multiple of `align`, at most a block.
+        write_align: usize,
+    },
+}
+
+impl Medium {
+    /// Maps `len` bytes of an image from `start`, a multiple of the page size.
+    pub fn memory(image: impl AsFd, start: u64, len: usize) -> io::Result<Self> {
+        let memory = SharedMemory::map(image, start, len)?;
+        memory.exclude_from_dumps()?;
+        Ok(Self::Memory(memory))
+    }
+
+    /// What `byway status` calls it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Memory(_) => "memory",
+            Self::Block { .. } => "block",
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Runs a lane's commands: translates each, and serves it or hands it on.
+
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+use byway_iommu_model::{Access, Guard, Seen, Table};
+use byway_nvme::spec::{Command, Status};
+
+use super::block::{BlockIo, Transfer};
+use super::memory::{self, Copy};
+use super::{Lane, Mailbox, Ticket};
+use crate::data::Data;
+use crate::device::Shared;
+use crate::failure::{Failure, Outcome};
+use crate::file::Window;
+use crate::request::{Op, Request};
+use crate::workers::Job;
+use crate::{Client, Medium};
+
+/// The most commands that a lane starts in one turn.
+pub const BATCH: usize = 16;
+/// A turn ends once it has this many bytes to copy.
+const TURN_BYTES: usize = 128 << 10;
+
+/// What became of a command.
+pub enum Step<'g> {
+    /// It is done.
+    Done(Outcome),
+    /// It needs only this copy, whose memory is on its way into the cache.
+    Copy(Copy<'g>),
+    /// It will complete later.
+    Started,
+    /// It cannot start yet.
+    Deferred,
+}
+
+/// A command that the IOMMU has allowed.
+pub struct Admitted<'g> {
+    pub ticket: Ticket,
+    pub request: Request,
+    pub window: Seen<'g, Window>,
+    pub table: Seen<'g, Table>,
+}
+
+/// The part of a poller that serves commands.
+pub struct Engine {
+    pub index: usize,
+    pub shared: Arc<Shared>,
+    pub mailbox: Arc<Mailbox>,
+    pub block: BlockIo,
+}
+
+impl Engine {
+    /// Gives a lane its turn: its deferred commands if it has any, or else up to `ready` new ones.
+    ///
+    /// Every command is translated before any is copied, so that their cache misses overlap.
+    #[inline]
+    pub fn turn(
+        &mut self,
+        guard: &Guard<'_>,
+        shared: &Shared,
+        client: &Arc<Client>,
+        key: usize,
+        lane: &mut Lane,
+        ready: u32,
+    ) {
+        let counters = &client.counters[self.index];
+        let mut copies = ArrayVec::<(Ticket, Copy<'_>), BATCH>::new();
+        let (retries, mut bytes) = (lane.deferred.len().min(BATCH), 0);
+        for _ in 0..if retries > 0 { retries } else { ready as usize } {
+            let retry = if retries > 0 { lane.deferred.pop_front() } else { None };
+            let (ticket, command) = retry.unwrap_or_else(|| lane.take(key));
+            match self.start(guard, shared, client, ticket, &command, &mut bytes) {
+                Ok(Step::Copy(copy)) => copies.push((ticket, copy)),
+                Ok(Step::Started) => {}
+                Ok(Step::Deferred) => lane.deferred.push_back((ticket, command)),
+                Ok(Step::Done(outcome)) => {
+                    counters.add_direct();
+                    lane.complete(ticket, outcome);
+                }
+                Err(failure) => lane.complete(ticket, Err(failure)),
+            }
+            if bytes >= TURN_BYTES {
+                break;
+            }
+        }
+        for (ticket, copy) in &copies {
+            counters.add_direct();
+            lane.complete(*ticket, copy.run());
+        }
+    }
+
+    #[inline]
+    fn start<'g>(
+        &mut self,
+        guard: &'g Guard<'g>,
+        shared: &'g Shared,
+        client: &'g Arc<Client>,
+        ticket: Ticket,
+        command: &Command,
+        bytes: &mut usize,
+    ) -> Result<Step<'g>, Failure> {
+        let request = Request::decode(command, &client.namespaces)?;
+        let window = shared.iommu.window(
+            guard,
+            client.pasid,
+            request.window.0,
+            request.device,
+            request.file_access(),
+        )?;
+        let admitted =
+            Admitted { ticket, request, window, table: window.get().mapping.table(guard) };
+        let len = request.len as usize;
+        let data = request
+            .buffer_access()
+            .map(|access| Data::new(client, guard, command, len, access))
+            .transpose()?;
+        *bytes += if data.is_some() || request.op == Op::WriteZeroes { len } else { 0 };
+        let direct = match (
+            request.op,
+            shared.medium(request.device).ok_or(Status::INVALID_NAMESPACE)?,
+            &data,
+        ) {
+            (Op::Read | Op::Write, Medium::Memory(medium), Some(data)) => {
+                memory::transfer(&admitted, medium.view(), data.clone())?
+            }
+            (Op::Read | Op::Write, medium @ Medium::Block { .. }, Some(data)) => {
+                Transfer::plan(&admitted, medium, data.clone())?
+                    .map(|transfer| self.block.start(transfer))
+            }
+            (Op::WriteZeroes, Medium::Memory(medium), _) => {
+                memory::write_zeroes(&admitted, medium.view())?
+            }
+            (Op::Sync { all: false }, medium, _) if admitted.flush_is_enough() => {
+                Some(match medium {
+                    Medium::Memory(_) => {
+                        Step::Done(window.file.check_durable().map(|()| 0).map_err(Failure::from))
+                    }
+                    Medium::Block { .. } => self.block.flush(&admitted, medium),
+                })
+            }
+            _ => None,
+        };
+        direct.map_or_else(|| self.to_kernel(guard, client, command, &admitted, data), Ok)
+    }
+
+    #[cold]
+    fn to_kernel<'g>(
+        &self,
+        guard: &'g Guard<'g>,
+        client: &'g Arc<Client>,
+        command: &Command,
+        admitted: &Admitted<'g>,
+        data: Option<Data<'g>>,
+    ) -> Result<Step<'g>, Failure> {
+        let receipt = match admitted.request.op {
+            Op::Append if !command.mptr.is_multiple_of(8) => {
+                return Err(Status::INVALID_FIELD.into());
+            }
+            Op::Append => Some(client.whole_segment(guard, command.mptr, 8, Access::WRITE)?.pin()),
+            _ => None,
+        };
+        self.shared.workers.submit(Job {
+            ticket: admitted.ticket,
+            poller: Arc::clone(&self.mailbox),
+            client: Arc::clone(client),
+            command: *command,
+            request: admitted.request,
+            window: admitted.window.pin(),
+            buffer: data.map(Data::pin).transpose()?.unwrap_or_default(),
+            receipt,
+        });
+        Ok(Step::Started)
+    }
+}
+
+impl Admitted<'_> {
+    /// Whether flushing the medium does all that `fdatasync` would.
+    fn flush_is_enough(&self) -> bool {
+        let state = &self.window.file.state;
+        self.table.withheld.is_empty() && !state.has_unsynced_changes() && !state.stamp_is_due()
+    }
+
+    /// Translates the request's range; see [`Table::translate`].
+    #[inline]
+    pub fn translate(&self, visit: impl FnMut(byway_iommu_model::BlockRange)) -> Option<usize> {
+        let Request { op, offset, len, fua, .. } = self.request;
+        // A write that must be durable also needs its blocks' allocation to be.
+        if fua && self.window.file.state.has_unsynced_changes() {
+            return None;
+        }
+        let moved = self.table.translate(offset..offset + len, op != Op::Read, visit)?;
+        if op != Op::Read && moved > 0 {
+            self.window.file.state.note_direct_write();
+        }
+        Some(moved)
+    }
+}

@@ -1,0 +1,208 @@
+//! A completion queue and the submission queues that feed it: what a poller takes turns among.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Sender;
+
+use byway_nvme::ring::{BadDoorbell, DeviceCq, DeviceSq};
+use byway_nvme::spec::Command;
+use byway_nvme::wake::WakeFlags;
+
+use crate::Client;
+use crate::dma::ClientMemory;
+use crate::failure::{self, Outcome};
+use crate::interrupt::Interrupter;
+
+/// Where a command's completion goes. Its entry in the completion queue is already reserved.
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket {
+    /// The lane's key in its poller.
+    pub lane: u32,
+    pub sq: u16,
+    pub cid: u16,
+}
+
+/// A submission queue.
+#[derive(Debug)]
+pub struct Sq {
+    ring: DeviceSq,
+    /// Commands taken and not completed.
+    started: u32,
+    /// Who waits for the queue to drain.
+    leaving: Option<Sender<Sq>>,
+    _memory: Arc<ClientMemory>,
+}
+
+impl Sq {
+    pub fn new(ring: DeviceSq, memory: Arc<ClientMemory>) -> Self {
+        Self { ring, started: 0, leaving: None, _memory: memory }
+    }
+}
+
+/// One completion queue, its submission queues, and the state of their polling.
+#[derive(Debug)]
+pub struct Lane {
+    pub id: u16,
+    cq: DeviceCq,
+    sqs: Vec<Sq>,
+    /// The submission queue whose turn it is.
+    turn: usize,
+    vector: Option<u16>,
+    flags: Option<WakeFlags>,
+    /// Commands to try again, before any new ones.
+    pub deferred: VecDeque<(Ticket, Command)>,
+    /// Whether there are completions that the host has not been told of.
+    posted: bool,
+    /// Whether it has had work since the poller last looked for idle lanes.
+    pub used: bool,
+    pub parked: bool,
+    cpu: u32,
+    pub client: Arc<Client>,
+    _memory: Vec<Arc<ClientMemory>>,
+}
+
+impl Lane {
+    /// `memory` is whatever `cq` and `flags` lie in.
+    pub fn new(
+        client: Arc<Client>,
+        id: u16,
+        cq: DeviceCq,
+        vector: Option<u16>,
+        flags: Option<WakeFlags>,
+        memory: Vec<Arc<ClientMemory>>,
+    ) -> Self {
+        Self {
+            id,
+            cq,
+            sqs: Vec::new(),
+            turn: 0,
+            vector,
+            flags,
+            deferred: VecDeque::new(),
+            posted: false,
+            used: true,
+            parked: false,
+            cpu: u32::MAX,
+            client,
+            _memory: memory,
+        }
+    }
+
+    pub fn add_sq(&mut self, sq: Sq) {
+        self.sqs.push(sq);
+    }
+
+    pub fn remove_sq(&mut self, id: u16, reply: Sender<Sq>) {
+        if let Some(at) = self.sqs.iter().position(|sq| sq.ring.id() == id) {
+            self.sqs[at].leaving = Some(reply);
+            self.release_if_drained(at);
+        }
+    }
+
+    #[cold]
+    fn release_if_drained(&mut self, at: usize) {
+        if self.sqs[at].started == 0 {
+            let mut sq = self.sqs.remove(at);
+            if let Some(reply) = sq.leaving.take() {
+                let _ = reply.send(sq);
+            }
+        }
+    }
+
+    /// How many commands, up to `limit`, [`take`](Self::take) can now give. Each call offers those
+    /// of the next submission queue that has any.
+    #[inline]
+    pub fn ready(&mut self, limit: u32) -> u32 {
+        self.count_ready(limit).unwrap_or_else(|bad| {
+            self.client.fail(&bad);
+            0
+        })
+    }
+
+    #[inline]
+    fn count_ready(&mut self, limit: u32) -> Result<u32, BadDoorbell> {
+        for _ in 0..self.sqs.len() {
+            self.turn = if self.turn + 1 < self.sqs.len() { self.turn + 1 } else { 0 };
+            let sq = &self.sqs[self.turn];
+            let pending = sq.ring.pending()?;
+            if pending > 0 && sq.leaving.is_none() && !self.client.fatal.load(Relaxed) {
+                let count = self.cq.room(pending.min(limit))?;
+                sq.ring.prefetch(count);
+                return Ok(count);
+            }
+        }
+        Ok(0)
+    }
+
+    #[inline]
+    pub fn take(&mut self, key: usize) -> (Ticket, Command) {
+        let sq = &mut self.sqs[self.turn];
+        let command = sq.ring.take();
+        sq.started += 1;
+        self.cq.reserve();
+        (Ticket { lane: key as u32, sq: sq.ring.id(), cid: command.cid }, command)
+    }
+
+    /// Posts a completion. The host may not notice before [`notify`](Self::notify).
+    #[inline]
+    pub fn complete(&mut self, ticket: Ticket, outcome: Outcome) {
+        let at = self
+            .sqs
+            .iter()
+            .position(|sq| sq.ring.id() == ticket.sq)
+            .expect("a queue outlives its commands");
+        let (sq, (status, result)) = (&mut self.sqs[at], failure::encode(outcome));
+        self.cq.post(ticket.sq, sq.ring.head(), ticket.cid, status, result);
+        self.posted = true;
+        sq.started -= 1;
+        if sq.leaving.is_some() {
+            self.release_if_drained(at);
+        }
+    }
+
+    /// Interrupts the host if it has new completions and is not polling for them.
+    #[inline]
+    pub fn notify(&mut self, interrupter: &Interrupter) {
+        if std::mem::take(&mut self.posted)
+            && let Some(vector) = self.vector
+            && self.flags.as_ref().is_none_or(WakeFlags::host_needs_interrupt)
+        {
+            self.client.interrupt(interrupter, vector);
+        }
+    }
+
+    /// Tells the host where its poller runs.
+    #[inline]
+    pub fn show_cpu(&mut self, cpu: u32) {
+        if self.cpu != cpu {
+            self.cpu = cpu;
+            self.flags.iter().for_each(|flags| flags.set_device_cpu(cpu));
+        }
+    }
+
+    /// Stops polling until the host kicks, if the host knows how and has nothing waiting.
+    pub fn try_park(&mut self) -> bool {
+        let Some(flags) = &self.flags else { return false };
+        flags.device_sleeps();
+        let empty =
+            self.client.fatal.load(Relaxed) || self.sqs.iter().all(|sq| sq.ring.pending() == Ok(0));
+        self.parked = empty && self.deferred.is_empty();
+        if !self.parked {
+            flags.device_wakes();
+        }
+        self.parked
+    }
+
+    pub fn was_kicked(&self) -> bool {
+        self.flags.as_ref().is_some_and(WakeFlags::device_was_kicked)
+    }
+
+    /// Returns whether it was parked.
+    pub fn unpark(&mut self) -> bool {
+        self.used = true;
+        let parked = std::mem::take(&mut self.parked);
+        self.flags.iter().filter(|_| parked).for_each(WakeFlags::device_wakes);
+        parked
+    }
+}

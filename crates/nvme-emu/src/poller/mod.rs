@@ -1,0 +1,259 @@
+//! A poller: the thread that stands in for the device's hardware.
+//!
+//! It gives its lanes turns in a round, and never blocks on anything that a client controls. A
+//! lane that stays idle is parked, and costs nothing until its host kicks. With no work at all the
+//! poller spins for as long as that has been paying, and then sleeps in its ring.
+
+mod block;
+mod engine;
+mod lane;
+mod mailbox;
+mod memory;
+mod uring;
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use byway_iommu_model::Reader;
+use byway_nvme::spin::SpinBudget;
+use io_uring::cqueue;
+use slab::Slab;
+
+use self::block::BlockIo;
+use self::engine::{BATCH, Engine};
+pub use self::lane::{Lane, Sq, Ticket};
+pub use self::mailbox::{LaneId, Mailbox, Message};
+pub use self::uring::{Registration, Registry};
+use self::uring::{Ring, Tag};
+use crate::Client;
+use crate::device::Shared;
+use crate::failure::Outcome;
+
+const MAX_SPIN: Duration = Duration::from_micros(200);
+/// Rounds between looks at the clock.
+const CLOCK_ROUNDS: u32 = 32;
+/// How long a lane may be idle, while others are busy, before it is parked.
+const PARK_AFTER: Duration = Duration::from_millis(1);
+/// The longest nap while there are lanes whose hosts never kick.
+const MAX_NAP: Duration = Duration::from_millis(4);
+
+/// The lanes of one poller.
+#[derive(Default)]
+struct Lanes {
+    all: Slab<(Arc<Client>, Lane)>,
+    /// The keys of those that are not parked.
+    active: Vec<usize>,
+    by_pasid: HashMap<u64, Vec<usize>>,
+}
+
+impl Lanes {
+    fn key(&self, (pasid, id): LaneId) -> Option<usize> {
+        self.by_pasid.get(&pasid.0)?.iter().copied().find(|key| self.all[*key].1.id == id)
+    }
+
+    /// The lane, which is polled again if it was parked.
+    fn wake(&mut self, key: usize) -> &mut Lane {
+        let lane = &mut self.all[key].1;
+        if lane.unpark() {
+            self.active.push(key);
+        }
+        lane
+    }
+
+    /// Parks every lane that will, or only those unused since the last call.
+    fn park(&mut self, all: bool) {
+        self.active.retain(|key| {
+            let lane = &mut self.all[*key].1;
+            (std::mem::take(&mut lane.used) && !all) || !lane.try_park()
+        });
+    }
+}
+
+/// A poller that has not started, or is running.
+pub struct Poller {
+    lanes: Lanes,
+    engine: Engine,
+    reader: Reader,
+    mail: Receiver<Message>,
+    cpu: u32,
+    stopping: bool,
+}
+
+impl Poller {
+    pub fn new(index: usize, shared: &Arc<Shared>) -> io::Result<Self> {
+        let (mailbox, mail) = Mailbox::new()?;
+        let engine = Engine {
+            index,
+            shared: Arc::clone(shared),
+            mailbox: Arc::new(mailbox),
+            block: BlockIo::new(Ring::new()?),
+        };
+        Ok(Self {
+            lanes: Lanes::default(),
+            engine,
+            reader: Reader::default(),
+            mail,
+            cpu: 0,
+            stopping: false,
+        })
+    }
+
+    pub fn ring(&self) -> &Ring {
+        &self.engine.block.ring
+    }
+
+    pub fn mailbox(&self) -> Arc<Mailbox> {
+        Arc::clone(&self.engine.mailbox)
+    }
+
+    pub fn run(mut self) {
+        let shared = Arc::clone(&self.engine.shared);
+        self.engine.block.ring.watch(self.engine.mailbox.wake_fd(), Tag::Mail);
+        let mut spin = SpinBudget::new(MAX_SPIN);
+        let (mut last_work, mut last_parking, mut slept) = (Instant::now(), Instant::now(), false);
+        while !self.stopping || self.engine.block.is_busy() {
+            self.cpu = rustix::thread::sched_getcpu() as u32;
+            let mut worked = false;
+            for _ in 0..CLOCK_ROUNDS {
+                worked |= self.round(&shared);
+            }
+            let now = Instant::now();
+            let idle = now - last_work;
+            if worked {
+                if std::mem::take(&mut slept) {
+                    spin.slept(idle);
+                }
+                last_work = now;
+                if now - last_parking > PARK_AFTER {
+                    last_parking = now;
+                    self.lanes.park(false);
+                }
+            } else if idle > spin.get() {
+                slept = true;
+                self.sleep(idle);
+            }
+        }
+    }
+
+    /// Gives each active lane a turn, and looks at the ring and the mail. Returns whether there was
+    /// anything to do.
+    #[inline]
+    fn round(&mut self, shared: &Shared) -> bool {
+        let mut worked = false;
+        for &key in &self.lanes.active {
+            let (client, lane) = &mut self.lanes.all[key];
+            let ready = lane.ready(BATCH as u32);
+            if ready > 0 || !lane.deferred.is_empty() {
+                (worked, lane.used) = (true, true);
+                self.engine.turn(&self.reader.enter(), shared, client, key, lane, ready);
+                lane.show_cpu(self.cpu);
+                lane.notify(&shared.interrupter);
+            }
+        }
+        self.engine.block.ring.submit();
+        while let Some(completion) = self.engine.block.ring.pop() {
+            worked = true;
+            self.on_completion(&completion);
+        }
+        if self.engine.mailbox.take_unread() {
+            worked = true;
+            while let Ok(message) = self.mail.try_recv() {
+                self.on_message(message);
+            }
+        }
+        worked
+    }
+
+    fn sleep(&mut self, idle: Duration) {
+        self.lanes.park(true);
+        // A lane that would not park has just got work, or has a host that must be polled.
+        if self.lanes.active.iter().any(|key| self.lanes.all[*key].1.ready(1) > 0) {
+            return;
+        }
+        let nap = (!self.lanes.active.is_empty()).then(|| (idle / 8).min(MAX_NAP));
+        self.engine.mailbox.sleep(|| self.engine.block.ring.wait(nap));
+    }
+
+    fn on_completion(&mut self, completion: &cqueue::Entry) {
+        let (tag, ring) = (Tag::of(completion), &mut self.engine.block.ring);
+        let watch_ended = !cqueue::more(completion.flags());
+        match tag {
+            Tag::Block { key, len } => {
+                if let Some((ticket, outcome)) =
+                    self.engine.block.on_completion(key as usize, len, completion.result())
+                {
+                    self.lanes.all[ticket.lane as usize].0.counters[self.engine.index].add_direct();
+                    self.complete(ticket, outcome);
+                }
+            }
+            Tag::Kick(pasid) => {
+                let Lanes { all, active, by_pasid } = &mut self.lanes;
+                let Some(keys) = by_pasid.get(&pasid) else { return };
+                if watch_ended && completion.result() != -libc::ECANCELED {
+                    ring.watch(all[keys[0]].0.kick(), tag);
+                }
+                active.extend(
+                    keys.iter().filter(|key| all[**key].1.was_kicked() && all[**key].1.unpark()),
+                );
+            }
+            Tag::Mail if watch_ended => ring.watch(self.engine.mailbox.wake_fd(), tag),
+            Tag::Mail | Tag::Unwatch => {}
+        }
+    }
+
+    fn complete(&mut self, ticket: Ticket, outcome: Outcome) {
+        let lane = self.lanes.wake(ticket.lane as usize);
+        lane.complete(ticket, outcome);
+        lane.show_cpu(self.cpu);
+        lane.notify(&self.engine.shared.interrupter);
+    }
+
+    fn on_message(&mut self, message: Message) {
+        let (lanes, ring) = (&mut self.lanes, &mut self.engine.block.ring);
+        match message {
+            Message::AddLane(lane) => {
+                let client = Arc::clone(&lane.client);
+                let keys = lanes.by_pasid.entry(client.pasid.0).or_default();
+                if keys.is_empty() {
+                    ring.watch(client.kick(), Tag::Kick(client.pasid.0));
+                }
+                let key = lanes.all.insert((client, *lane));
+                keys.push(key);
+                lanes.active.push(key);
+            }
+            Message::AddSq(id, sq) => {
+                if let Some(key) = lanes.key(id) {
+                    lanes.wake(key).add_sq(sq);
+                }
+            }
+            Message::RemoveSq(id, sq, reply) => {
+                if let Some(key) = lanes.key(id) {
+                    lanes.wake(key).remove_sq(sq, reply);
+                }
+            }
+            Message::RemoveLane(id @ (pasid, _), reply) => {
+                let Some(key) = lanes.key(id) else { return };
+                lanes.active.retain(|other| *other != key);
+                let keys = lanes.by_pasid.entry(pasid.0).or_default();
+                keys.retain(|other| *other != key);
+                if keys.is_empty() {
+                    lanes.by_pasid.remove(&pasid.0);
+                    ring.unwatch(Tag::Kick(pasid.0));
+                }
+                // The controller's thread pays for unmapping its memory.
+                let _ = reply.send(lanes.all.remove(key).1);
+            }
+            Message::Done(ticket, outcome) => {
+                lanes.all[ticket.lane as usize].0.counters[self.engine.index].add_kernel();
+                self.complete(ticket, outcome);
+            }
+            Message::Retry(ticket, command) => {
+                lanes.wake(ticket.lane as usize).deferred.push_back((ticket, command))
+            }
+            Message::Stop => self.stopping = true,
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! The kernel route: threads that run commands through the file system, off the pollers.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use byway_nvme::memory::{SharedMemory, View};
+use byway_nvme::spec::Command;
+use byway_nvme::vendor::APPEND_STARTED;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustix::io::Errno;
+
+use crate::dma::{PinnedSegment, copy_segments};
+use crate::failure::Failure;
+use crate::file::Window;
+use crate::poller::{Mailbox, Message, Ticket};
+use crate::request::{Op, Request};
+use crate::{Client, FileOp, Served, spawn_vital};
+
+const MAX_THREADS: usize = 512;
+/// Threads that one client's commands may occupy, so that its slow syncs delay no one else.
+const THREADS_PER_CLIENT: usize = 16;
+const IDLE_LIFE: Duration = Duration::from_secs(10);
+
+/// A command on its way to the file system.
+#[derive(Debug)]
+pub struct Job {
+    pub ticket: Ticket,
+    pub poller: Arc<Mailbox>,
+    pub client: Arc<Client>,
+    pub command: Command,
+    pub request: Request,
+    pub window: Arc<Window>,
+    pub buffer: Vec<PinnedSegment>,
+    /// An append's 8-byte receipt.
+    pub receipt: Option<PinnedSegment>,
+}
+
+impl Job {
+    fn run(self) {
+        let message = match self.execute().transpose() {
+            Some(outcome) => Message::Done(self.ticket, outcome),
+            None => Message::Retry(self.ticket, self.command),
+        };
+        let poller = Arc::clone(&self.poller);
+        // Let go of the window first: the client may close it as soon as it hears.
+        drop(self);
+        poller.send(message);
+    }
+
+    /// `None` if the command is the device's to serve after all.
+    fn execute(&self) -> Result<Option<u64>, Failure> {
+        let (request, open) = (&self.request, &self.window.file);
+        let bytes = match self.with_flat_buffer(|buffer| self.call(buffer))? {
+            // The device takes such a write only once the file's earlier changes are durable.
+            Served::Direct if request.fua => return Ok(open.kernel.execute(FileOp::Sync { all: false }).map(|_| None)?),
+            Served::Direct => return Ok(None),
+            Served::Done(len) => len,
+            Served::Appended { len, end } => {
+                self.set_receipt(end);
+                len
+            }
+        };
+        if request.fua {
+            open.kernel.execute(FileOp::Sync { all: true })?;
+        }
+        if request.fua || matches!(request.op, Op::Sync { .. }) {
+            open.check_durable()?;
+        }
+        request.moved(bytes).map(Some)
+    }
+
+    fn call(&self, buffer: View<'_>) -> Result<Served, Errno> {
+        let Request { offset, len, .. } = self.request;
+        self.window.file.kernel.execute(match self.request.op {
+            Op::Read => FileOp::Read { offset, buffer },
+            Op::Write => FileOp::Write { offset, data: buffer },
+            Op::Append => {
+                self.set_receipt(APPEND_STARTED);
+                FileOp::Append { data: buffer }
+            }
+            Op::WriteZeroes => FileOp::Allocate { mode: Request::ZERO_MODE, offset, len },
+            Op::Sync { all } => FileOp::Sync { all },
+            Op::Resize => FileOp::Resize { size: offset },
+            Op::Allocate { mode } => FileOp::Allocate { mode, offset, len },
+            Op::PreallocateWritten => FileOp::PreallocateWritten { size: offset },
+            Op::Stamp { recheck } => FileOp::Stamp { recheck },
+        })
+    }
+
+    fn set_receipt(&self, value: u64) {
+        if let Some(receipt) = &self.receipt {
+            receipt.view().double_word(0).store(value, SeqCst);
+        }
+    }
+
+    /// Runs `call` on the command's buffer in one piece, which for a scattered buffer is a copy.
+    fn with_flat_buffer(
+        &self,
+        call: impl FnOnce(View<'_>) -> Result<Served, Errno>,
+    ) -> Result<Served, Errno> {
+        let scattered = match &self.buffer[..] {
+            [] => return call(View::EMPTY),
+            [whole] if whole.region.memory.mapping.is_lost() => return Err(Errno::FAULT),
+            [whole] => return call(whole.view()),
+            scattered => scattered,
+        };
+        let flat = SharedMemory::private(self.request.len as usize).map_err(|_| Errno::NOMEM)?;
+        let reading = self.request.op == Op::Read;
+        if !reading && !copy_segments(scattered, flat.view(), false) {
+            return Err(Errno::FAULT);
+        }
+        match call(flat.view())? {
+            Served::Done(len)
+                if reading && !copy_segments(scattered, flat.view().slice(0, len), true) =>
+            {
+                Err(Errno::FAULT)
+            }
+            served => Ok(served),
+        }
+    }
+}
+
+/// A client's jobs that wait for one of its own to finish.
+#[derive(Debug, Default)]
+pub struct Backlog {
+    admitted: usize,
+    waiting: VecDeque<Job>,
+}
+
+/// A pool that grows so as to keep one thread spare.
+#[derive(Debug, Default)]
+pub struct Workers {
+    state: Mutex<Pool>,
+    work: Condvar,
+}
+
+#[derive(Debug, Default)]
+struct Pool {
+    jobs: VecDeque<Job>,
+    threads: usize,
+    busy: usize,
+    stopping: bool,
+}
+
+impl Workers {
+    pub fn start() -> std::io::Result<Arc<Self>> {
+        let workers = Arc::<Self>::default();
+        workers.add_thread(&mut workers.state.lock())?;
+        Ok(workers)
+    }
+
+    pub fn stop(&self) {
+        self.state.lock().stopping = true;
+        self.work.notify_all();
+    }
+
+    pub fn submit(&self, job: Job) {
+        let client = Arc::clone(&job.client);
+        let mut backlog = client.backlog.lock();
+        if backlog.admitted == THREADS_PER_CLIENT {
+            return backlog.waiting.push_back(job);
+        }
+        backlog.admitted += 1;
+        drop(backlog);
+        self.state.lock().jobs.push_back(job);
+        self.work.notify_one();
+    }
+
+    fn add_thread(self: &Arc<Self>, pool: &mut MutexGuard<'_, Pool>) -> std::io::Result<()> {
+        let workers = Arc::clone(self);
+        pool.threads += 1;
+        let spawned =
+            MutexGuard::unlocked(pool, || spawn_vital("byway-worker", move || workers.serve()));
+        spawned.map(drop).inspect_err(|_| pool.threads -= 1)
+    }
+
+    fn serve(self: Arc<Self>) {
+        let mut pool = self.state.lock();
+        while !pool.stopping {
+            let Some(job) = pool.jobs.pop_front() else {
+                if pool.threads - pool.busy <= 2 {
+                    self.work.wait(&mut pool);
+                } else if self.work.wait_for(&mut pool, IDLE_LIFE).timed_out()
+                    && pool.threads - pool.busy > 2
+                {
+                    break;
+                }
+                continue;
+            };
+            pool.busy += 1;
+            if pool.busy == pool.threads && pool.threads < MAX_THREADS {
+                // Without a spare thread the next job only waits longer.
+                let _ = self.add_thread(&mut pool);
+            }
+            let next = MutexGuard::unlocked(&mut pool, || {
+                let client = Arc::clone(&job.client);
+                job.run();
+                let mut backlog = client.backlog.lock();
+                let next = backlog.waiting.pop_front();
+                backlog.admitted -= usize::from(next.is_none());
+                next
+            });
+            pool.jobs.extend(next);
+            pool.busy -= 1;
+        }
+        pool.threads -= 1;
+    }
+}
