@@ -54,7 +54,9 @@ impl Job {
         let (request, open) = (&self.request, &self.window.file);
         let bytes = match self.with_flat_buffer(|buffer| self.call(buffer))? {
             // The device takes such a write only once the file's earlier changes are durable.
-            Served::Direct if request.fua => return Ok(open.kernel.execute(FileOp::Sync { all: false }).map(|_| None)?),
+            Served::Direct if request.fua => {
+                return Ok(open.kernel.execute(FileOp::Sync { all: false }).map(|_| None)?);
+            }
             Served::Direct => return Ok(None),
             Served::Done(len) => len,
             Served::Appended { len, end } => {

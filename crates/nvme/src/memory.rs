@@ -248,7 +248,7 @@ impl<'a> View<'a> {
     }
 
     /// Lends the bytes to a system call that fills them, such as `pread`.
-    pub fn read_from_file(self, fd: impl AsFd, offset: u64) -> io::Result<usize> {
+    pub fn read_from_file(self, fd: impl AsFd, offset: u64) -> rustix::io::Result<usize> {
         // SAFETY: only the kernel uses the slice, which ends with the call.
         let bytes = unsafe {
             std::slice::from_raw_parts_mut(self.as_ptr().cast::<MaybeUninit<u8>>(), self.len)
@@ -262,10 +262,10 @@ impl<'a> View<'a> {
         fd: impl AsFd,
         offset: u64,
         flags: rustix::io::ReadWriteFlags,
-    ) -> io::Result<usize> {
+    ) -> rustix::io::Result<usize> {
         // SAFETY: only the kernel uses the slice, which ends with the call.
         let bytes = unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) };
-        Ok(rustix::io::pwritev2(fd, &[io::IoSlice::new(bytes)], offset, flags)?)
+        rustix::io::pwritev2(fd, &[io::IoSlice::new(bytes)], offset, flags)
     }
 
     /// The bytes as a slice.

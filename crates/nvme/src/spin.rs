@@ -10,7 +10,8 @@ pub struct SpinBudget {
 }
 
 impl SpinBudget {
-    const LEAST: Duration = Duration::from_micros(4);
+    /// The shortest spin.
+    pub const LEAST: Duration = Duration::from_micros(4);
 
     /// A budget that never exceeds `most`.
     pub fn new(most: Duration) -> Self {

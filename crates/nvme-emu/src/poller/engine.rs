@@ -48,6 +48,8 @@ pub struct Engine {
     pub shared: Arc<Shared>,
     pub mailbox: Arc<Mailbox>,
     pub block: BlockIo,
+    /// Commands that the workers have.
+    pub jobs: usize,
 }
 
 impl Engine {
@@ -141,12 +143,12 @@ impl Engine {
             }
             _ => None,
         };
-        direct.map_or_else(|| self.to_kernel(guard, client, command, &admitted, data), Ok)
+        direct.map_or_else(|| self.hand_to_kernel(guard, client, command, &admitted, data), Ok)
     }
 
     #[cold]
-    fn to_kernel<'g>(
-        &self,
+    fn hand_to_kernel<'g>(
+        &mut self,
         guard: &'g Guard<'g>,
         client: &'g Arc<Client>,
         command: &Command,
@@ -170,6 +172,7 @@ impl Engine {
             buffer: data.map(Data::pin).transpose()?.unwrap_or_default(),
             receipt,
         });
+        self.jobs += 1;
         Ok(Step::Started)
     }
 }

@@ -90,6 +90,7 @@ impl Poller {
             shared: Arc::clone(shared),
             mailbox: Arc::new(mailbox),
             block: BlockIo::new(Ring::new()?),
+            jobs: 0,
         };
         Ok(Self {
             lanes: Lanes::default(),
@@ -131,7 +132,12 @@ impl Poller {
                     last_parking = now;
                     self.lanes.park(false);
                 }
-            } else if idle > spin.get() {
+            } else if idle > spin.get()
+                || (self.engine.jobs > 0
+                    && !self.engine.block.is_busy()
+                    && idle > SpinBudget::LEAST)
+            {
+                // A worker that is serving one of our commands may need this very CPU.
                 slept = true;
                 self.sleep(idle);
             }
@@ -247,11 +253,13 @@ impl Poller {
                 let _ = reply.send(lanes.all.remove(key).1);
             }
             Message::Done(ticket, outcome) => {
+                self.engine.jobs -= 1;
                 lanes.all[ticket.lane as usize].0.counters[self.engine.index].add_kernel();
                 self.complete(ticket, outcome);
             }
             Message::Retry(ticket, command) => {
-                lanes.wake(ticket.lane as usize).deferred.push_back((ticket, command))
+                self.engine.jobs -= 1;
+                lanes.wake(ticket.lane as usize).deferred.push_back((ticket, command));
             }
             Message::Stop => self.stopping = true,
         }

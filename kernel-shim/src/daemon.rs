@@ -1,0 +1,224 @@
+//! Starting and stopping the daemon, and letting clients in.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use byway_nvme::control::{self, Reply};
+use byway_nvme_emu::{Budget, Budgets, Claim, Device, OpCounts, spawn_vital};
+use parking_lot::{Condvar, Mutex};
+use rustix::process::{Resource, Rlimit, Uid, getrlimit, setrlimit};
+
+use crate::credentials::Credentials;
+use crate::error::Refusal;
+use crate::files::Files;
+use crate::gate::Gate;
+use crate::keeper::Keeper;
+use crate::served::{self, ServedDir};
+use crate::session::Session;
+use crate::watchdog::Watchdog;
+use crate::{Config, Limits, StartError, chores};
+
+/// What is left of one user's [`Limits`].
+#[derive(Clone, Debug)]
+pub struct User {
+    connections: Budget,
+    pub files: Budget,
+    pub controllers: Budgets,
+}
+
+/// Who is connected.
+#[derive(Debug, Default)]
+pub struct Clients {
+    pub sessions: BTreeMap<u64, Arc<Session>>,
+    /// The commands of clients that have left.
+    pub past_ops: OpCounts,
+    users: HashMap<Uid, User>,
+}
+
+/// What every client's thread uses.
+#[derive(Debug)]
+pub struct Shared {
+    pub dirs: Vec<ServedDir>,
+    pub files: Arc<Files>,
+    pub limits: Limits,
+    pub clients: Mutex<Clients>,
+    client_left: Condvar,
+}
+
+/// A running daemon. Dropping it finishes the commands in flight, releases every lease and removes
+/// the socket; clients carry on through the kernel.
+///
+/// While it has files open, the process is killed if it stays stopped for five seconds.
+#[derive(Debug)]
+pub struct Daemon {
+    shared: Arc<Shared>,
+    socket: PathBuf,
+    listener: Arc<UnixListener>,
+    acceptor: Option<JoinHandle<()>>,
+    services: Vec<JoinHandle<()>>,
+}
+
+impl Daemon {
+    /// Starts the daemon's threads, and returns once it is listening. It raises the process's limit
+    /// on descriptors as far as it goes, since it keeps one for each open file.
+    pub fn start(config: Config) -> Result<Self, StartError> {
+        let kernel = |what: &'static str| move |error: io::Error| StartError::Kernel(what, error);
+        if !rustix::process::geteuid().is_root() {
+            return Err(StartError::NotRoot);
+        }
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
+            .map_err(|errno| kernel("descriptors")(errno.into()))?;
+        // Inherited by our threads, whose naps while a revocation waits are shorter than the default slack.
+        let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(2000));
+        let (dirs, media) = served::open_all(&config.dirs)?;
+        let files = Files::new(
+            Device::start(media, config.pollers).map_err(kernel("io_uring and AIO"))?,
+            Gate::start().map_err(kernel("fanotify permission events"))?,
+            Keeper::new().map_err(kernel("inotify"))?,
+            Watchdog::new().map_err(kernel("the lease watchdog"))?,
+        );
+        let listener = Arc::new(listen(&config.socket, config.socket_mode)?);
+        let shared = Arc::new(Shared {
+            dirs,
+            files,
+            limits: config.limits,
+            clients: Mutex::default(),
+            client_left: Condvar::new(),
+        });
+        let mut daemon =
+            Self { shared, socket: config.socket, listener, acceptor: None, services: Vec::new() };
+        daemon.start_threads().map_err(kernel("threads"))?;
+        Ok(daemon)
+    }
+
+    fn start_threads(&mut self) -> io::Result<()> {
+        let files = &self.shared.files;
+        self.services.push(Keeper::start(files)?);
+        let watchdog = Arc::clone(&files.watchdog);
+        self.services.push(spawn_vital("byway-watchdog", move || watchdog.run())?);
+        for files in std::iter::repeat_n(Arc::clone(files), chores::THREADS) {
+            self.services.push(spawn_vital("byway-chores", move || files.chores.run())?);
+        }
+        let (shared, listener) = (Arc::clone(&self.shared), Arc::clone(&self.listener));
+        self.acceptor = Some(spawn_vital("byway-accept", move || shared.accept(&listener))?);
+        Ok(())
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.socket);
+        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
+        self.acceptor.take().map(JoinHandle::join);
+        let mut clients = self.shared.clients.lock();
+        for session in clients.sessions.values() {
+            let _ = session.socket.shutdown(Shutdown::Read);
+        }
+        self.shared.client_left.wait_while(&mut clients, |clients| !clients.sessions.is_empty());
+        drop(clients);
+        let files = &self.shared.files;
+        files.chores.stop();
+        files.keeper.stop();
+        files.watchdog.stop();
+        self.services.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+/// How long a client may leave a reply unread before it is disconnected.
+const SEND_PATIENCE: Duration = Duration::from_secs(10);
+
+impl Shared {
+    fn accept(self: &Arc<Self>, listener: &UnixListener) {
+        loop {
+            match listener.accept() {
+                Ok((socket, _)) => self
+                    .admit(socket)
+                    .unwrap_or_else(|error| tracing::debug!("a client was not admitted: {error}")),
+                // The listener has been shut down.
+                Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
+                // Out of descriptors or memory, until some client leaves.
+                Err(_) => std::thread::sleep(Duration::from_millis(20)),
+            }
+        }
+    }
+
+    fn admit(self: &Arc<Self>, socket: UnixStream) -> io::Result<()> {
+        let (credentials, limits) = (Credentials::of_peer(socket.as_fd())?, self.limits);
+        socket.set_write_timeout(Some(SEND_PATIENCE))?;
+        let mut clients = self.clients.lock();
+        let user = clients.users.entry(credentials.uid).or_insert_with(|| User {
+            connections: Budget::new(limits.connections),
+            files: Budget::new(limits.files),
+            controllers: Budgets::new(limits.queues, limits.dma_bytes),
+        });
+        let Some(claim) = user.connections.claim(1) else {
+            return control::send(
+                &socket,
+                &Reply::from(Refusal::over_limit(limits.connections, "connections")),
+                &[],
+            );
+        };
+        let session = Arc::new(Session::new(
+            self.files.device.new_pasid(),
+            socket,
+            credentials,
+            user.clone(),
+        ));
+        let (shared, served) = (Arc::clone(self), Arc::clone(&session));
+        std::thread::Builder::new()
+            .name("byway-client".into())
+            .spawn(move || shared.serve(&served, claim))?;
+        clients.sessions.insert(session.pasid.0, session);
+        Ok(())
+    }
+
+    fn serve(self: Arc<Self>, session: &Session, claim: Claim) {
+        if let Ok(Err(error)) = catch_unwind(AssertUnwindSafe(|| session.serve(&self))) {
+            tracing::debug!(pid = session.credentials.pid, "a client's connection ended: {error}");
+        }
+        session.end(&self);
+        drop(claim);
+        let (mut clients, ops) = (self.clients.lock(), session.ops());
+        clients.sessions.remove(&session.pasid.0);
+        clients.past_ops.direct += ops.direct;
+        clients.past_ops.kernel += ops.kernel;
+        let _ = session.socket.shutdown(Shutdown::Both);
+        self.client_left.notify_all();
+    }
+}
+
+/// Binds the socket, replacing one that a dead daemon left and nothing else.
+fn listen(path: &Path, mode: u32) -> Result<UnixListener, StartError> {
+    let failed = |error: io::Error| StartError::Socket(path.to_owned(), error);
+    if let Some(parent) =
+        path.parent().filter(|parent| !parent.as_os_str().is_empty() && !parent.exists())
+    {
+        fs::DirBuilder::new().recursive(true).mode(0o755).create(parent).map_err(failed)?;
+        fs::set_permissions(parent, fs::Permissions::from_mode(0o755)).map_err(failed)?;
+    }
+    if let Ok(existing) = fs::symlink_metadata(path) {
+        if !existing.file_type().is_socket() {
+            return Err(failed(io::Error::other("something that is not a socket is there")));
+        }
+        match UnixStream::connect(path) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                fs::remove_file(path).map_err(failed)?
+            }
+            _ => return Err(StartError::SocketInUse(path.to_owned())),
+        }
+    }
+    let listener = UnixListener::bind(path).map_err(failed)?;
+    fs::set_permissions(path, fs::Permissions::from_mode(mode)).map_err(failed)?;
+    Ok(listener)
+}

@@ -1,0 +1,68 @@
+//! Why the daemon could not start, and why it turns a request down.
+
+use std::io;
+use std::path::PathBuf;
+
+use byway_nvme::control::Reply;
+use rustix::io::Errno;
+
+/// Why [`Daemon::start`](crate::Daemon::start) failed. Each message names a remedy.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    /// The process is not privileged.
+    #[error("the daemon needs root, to take leases and reach the device; run it with sudo")]
+    NotRoot,
+    /// A folder to serve cannot be used.
+    #[error("cannot serve {0:?}: {1}; name a folder on a mounted ext4 or XFS volume")]
+    Folder(PathBuf, io::Error),
+    /// Another daemon answers on the socket.
+    #[error("a daemon is already listening on {0:?}; stop it, or choose another socket")]
+    SocketInUse(PathBuf),
+    /// The socket cannot be made.
+    #[error("cannot listen on {0:?}: {1}; choose another socket")]
+    Socket(PathBuf, io::Error),
+    /// The kernel lacks or refuses something.
+    #[error("cannot set up {0}: {1}; `byway doctor` says what this host lacks")]
+    Kernel(&'static str, io::Error),
+}
+
+/// A request that is turned down.
+#[derive(Debug)]
+pub struct Refusal {
+    errno: Errno,
+    message: String,
+}
+
+impl Refusal {
+    pub fn new(errno: Errno, message: impl Into<String>) -> Self {
+        Self { errno, message: message.into() }
+    }
+
+    pub fn over_limit(limit: u64, what: &str) -> Self {
+        Self::new(
+            Errno::DQUOT,
+            format!("the daemon's limit of {limit} {what} for each user is reached"),
+        )
+    }
+}
+
+impl From<io::Error> for Refusal {
+    fn from(error: io::Error) -> Self {
+        Self::new(
+            Errno::from_io_error(&error).unwrap_or(Errno::IO),
+            format!("in the daemon: {error}"),
+        )
+    }
+}
+
+impl From<Errno> for Refusal {
+    fn from(errno: Errno) -> Self {
+        io::Error::from(errno).into()
+    }
+}
+
+impl From<Refusal> for Reply {
+    fn from(refusal: Refusal) -> Self {
+        Self::Error { errno: refusal.errno.raw_os_error(), message: refusal.message }
+    }
+}

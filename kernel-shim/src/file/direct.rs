@@ -1,0 +1,244 @@
+//! A leased file's table, and the rule that no byte is both in the page cache and served by address.
+//!
+//! The shim's own writes either use `O_DIRECT` and then map what they wrote, or first withhold
+//! their range from the device. A withheld range stays on the kernel route until it is settled:
+//! written back, dropped from the cache and mapped. So a run of small appends costs no more than
+//! the kernel's own, and the rest of the file stays direct.
+
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use byway_fmap::Extents;
+use byway_iommu_model::Table;
+use byway_nvme::control::Reason;
+use byway_nvme_emu::Hold;
+use rustix::fs::{Mode, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, fstat, futimens};
+use rustix::io::Errno;
+
+use super::OwnedFile;
+use crate::page_cache;
+
+/// Every byte that a file has or may get.
+pub const WHOLE: Range<u64> = 0..u64::MAX;
+/// A folio reaches no further than the next multiple of this.
+const LARGEST_FOLIO: u64 = 2 << 20;
+/// How long after its last change a withheld range is settled.
+pub const SETTLE_AFTER: Duration = Duration::from_millis(100);
+/// How many commands may miss the device before a dirty withheld range is settled for them.
+const SETTLE_MISSES: u32 = 8;
+/// How long to wait for someone's readahead to land, so that its stale pages can be dropped.
+const STALE_PATIENCE: Duration = Duration::from_secs(2);
+
+pub fn unsupported(cause: impl ToString) -> Reason {
+    Reason::Unsupported(cause.to_string())
+}
+
+/// The state of a file on the direct route.
+#[derive(Debug)]
+pub struct Direct {
+    /// As last published.
+    pub table: Table,
+    /// The file's size, withheld part included.
+    pub size: u64,
+    /// The alignment that `O_DIRECT` needs of memory.
+    pub memory_align: usize,
+    /// Whether the device may have written since the lease was taken.
+    ever_writable: bool,
+    /// The mtime that we last set, unless the file system has set another since.
+    stamped: Option<(i64, u64)>,
+    changed_at: Instant,
+    misses: u32,
+    _hold: Hold,
+}
+
+impl Direct {
+    /// Publishes the table of a file whose lease has just been taken.
+    pub fn attach(file: &OwnedFile, fd: BorrowedFd<'_>) -> Result<Self, Reason> {
+        let mut direct = Self {
+            table: Table { extents: Extents::default(), size: 0, withheld: WHOLE, writable: false },
+            size: 0,
+            // Asked under the lease, when no one else can change the answer.
+            memory_align: byway_fmap::check_file(fd).map_err(unsupported)? as usize,
+            ever_writable: false,
+            stamped: None,
+            changed_at: Instant::now(),
+            misses: 0,
+            _hold: file
+                .files
+                .device
+                .hold(file.volume.id, fd)
+                .map_err(|error| unsupported(format!("the file cannot be held: {error}")))?,
+        };
+        // Whatever others did to the file may not be durable yet.
+        file.shared.note_change();
+        direct.settle(file, fd)?;
+        Ok(direct)
+    }
+
+    /// Takes the table back, and leaves the file as if the kernel had done all its writes.
+    pub fn withdraw(mut self, file: &OwnedFile, fd: BorrowedFd<'_>) {
+        file.mapping.publish(Table::withdrawn());
+        self.drop_stale(fd, WHOLE);
+        self.stamp(file, fd);
+    }
+
+    /// Whether [`withdraw`](Self::withdraw) waits for neither a disk nor the journal.
+    pub fn withdraws_at_once(&self, file: &OwnedFile) -> bool {
+        !self.ever_writable && file.volume.is_in_memory()
+    }
+
+    fn publish(&self, file: &OwnedFile) {
+        file.mapping.publish(self.table.clone());
+    }
+
+    /// Drops pages that a descriptor which does not stop the lease has read into the cache, from
+    /// the part of `range` that the device has been serving.
+    fn drop_stale(&self, fd: BorrowedFd<'_>, range: Range<u64>) {
+        let Range { start, end } = self.table.withheld;
+        let parts = if start < end {
+            [range.start..start.min(range.end), end.max(range.start)..range.end]
+        } else {
+            [range, 0..0]
+        };
+        for part in parts.iter().filter(|part| self.ever_writable && !part.is_empty()) {
+            // What outlasts our patience was read after the device's last write.
+            let _ = page_cache::evict(fd, part, STALE_PATIENCE);
+        }
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.table.withheld.is_empty()
+    }
+
+    /// How long to leave the withheld range alone, if it is still changing.
+    pub fn time_to_settle(&self) -> Option<Duration> {
+        SETTLE_AFTER.checked_sub(self.changed_at.elapsed()).filter(|_| !self.is_settled())
+    }
+
+    /// Counts a command that the device could serve if nothing were withheld. Returns whether to
+    /// settle for it.
+    pub fn miss(&mut self, file: &OwnedFile) -> bool {
+        self.misses += 1;
+        self.misses >= SETTLE_MISSES || !file.shared.has_unsynced_changes()
+    }
+
+    /// Takes from the device whatever the kernel may cache, move or free while it works on `range`.
+    pub fn withhold(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>, range: &Range<u64>) {
+        // Going past the end of a file zeroes the rest of its last block, in the cache.
+        let start = range.start.min(self.size) / file.volume.unit * file.volume.unit;
+        let end = range
+            .end
+            .checked_next_multiple_of(LARGEST_FOLIO)
+            .filter(|end| *end < self.size)
+            .unwrap_or(u64::MAX);
+        let old = &self.table.withheld;
+        let withheld =
+            if old.is_empty() { start..end } else { start.min(old.start)..end.max(old.end) };
+        if withheld != *old {
+            let table = Table { withheld: withheld.clone(), ..self.table.clone() };
+            file.mapping.publish(table.clone());
+            self.drop_stale(fd, withheld);
+            self.table = table;
+        }
+    }
+
+    /// Records a change made through the file system, which has set mtime itself.
+    pub fn note_change(&mut self) {
+        (self.changed_at, self.stamped) = (Instant::now(), None);
+    }
+
+    /// Gives the withheld range back to the device.
+    pub fn settle(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) -> Result<(), Reason> {
+        self.map(file, fd, self.table.withheld.clone())?;
+        (self.table.withheld, self.misses) = (0..0, 0);
+        self.publish(file);
+        Ok(())
+    }
+
+    /// Publishes the blocks that an `O_DIRECT` write has just filled.
+    pub fn publish_written(
+        &mut self,
+        file: &OwnedFile,
+        fd: BorrowedFd<'_>,
+        range: Range<u64>,
+    ) -> Result<(), Reason> {
+        self.map(file, fd, range)?;
+        self.publish(file);
+        Ok(())
+    }
+
+    /// Empties the cache of `range`, and reads its extents into the unpublished table.
+    fn map(
+        &mut self,
+        file: &OwnedFile,
+        fd: BorrowedFd<'_>,
+        range: Range<u64>,
+    ) -> Result<(), Reason> {
+        let failed =
+            |errno: Errno| unsupported(format!("the file's pages cannot be dropped: {errno}"));
+        if page_cache::unwritten_bytes(fd, &range).map_err(failed)? > 0 {
+            page_cache::write_back(fd, &range)
+                .inspect_err(|errno| file.shared.note_failure(*errno))
+                .map_err(failed)?;
+        }
+        if !page_cache::evict(fd, &range, Duration::ZERO).map_err(failed)? {
+            return Err(Reason::Cached);
+        }
+        self.size = fstat(fd).map_err(failed)?.st_size as u64;
+        let inside = range.start..range.end.min(self.size.next_multiple_of(file.volume.unit));
+        let extents = byway_fmap::read_extents(fd, inside).map_err(unsupported)?;
+        if !extents.iter().all(|extent| file.volume.reaches(extent.address + extent.len)) {
+            return Err(unsupported("the volume has grown since the daemon started"));
+        }
+        (self.table.extents, self.table.size) =
+            (self.table.extents.replace(range, &extents), self.size);
+        Ok(())
+    }
+
+    /// Lets the device write, unless the kernel would strip privileges from the file for it. As
+    /// with a shared mapping, the first write sets mtime, so that it moves even if we then die.
+    pub fn allow_writes(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) -> Result<(), Errno> {
+        let privileged = Mode::from_raw_mode(fstat(fd)?.st_mode)
+            .intersects(Mode::SUID | Mode::SGID)
+            || rustix::fs::fgetxattr(fd, "security.capability", &mut [0u8; 0][..]).is_ok();
+        if !privileged {
+            self.set_mtime(file, fd)?;
+            (self.table.writable, self.ever_writable) = (true, true);
+            self.publish(file);
+        }
+        Ok(())
+    }
+
+    /// Sends the next write to the shim, to be checked and dated afresh.
+    pub fn forbid_writes(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) {
+        if std::mem::take(&mut self.table.writable) {
+            self.publish(file);
+            self.stamp(file, fd);
+        }
+    }
+
+    /// Sets mtime if the device has written, unless someone has since set it to a time of their own.
+    pub fn stamp(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) {
+        if file.shared.take_written() && self.stamped.is_none_or(|stamped| mtime(fd) == Ok(stamped))
+        {
+            // A file system that refuses this has stopped, and says so at the next sync.
+            let _ = self.set_mtime(file, fd).inspect_err(|_| file.shared.note_change());
+        }
+    }
+
+    fn set_mtime(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) -> Result<(), Errno> {
+        let time = |tv_nsec| Timespec { tv_sec: 0, tv_nsec };
+        futimens(
+            fd,
+            &Timestamps { last_access: time(UTIME_OMIT), last_modification: time(UTIME_NOW) },
+        )?;
+        file.shared.note_stamp();
+        self.stamped = mtime(fd).ok();
+        Ok(())
+    }
+}
+
+fn mtime(fd: BorrowedFd<'_>) -> Result<(i64, u64), Errno> {
+    fstat(fd).map(|status| (status.st_mtime, status.st_mtime_nsec))
+}

@@ -1,0 +1,144 @@
+//! The thread that hears what others do to owned files: lease breaks, closes and changes of mode.
+//! It never waits for a file, so no file can hold up news of another.
+
+use std::collections::HashMap;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread::JoinHandle;
+
+use byway_nvme_emu::spawn_vital;
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::thread::Pid;
+
+use crate::file::{OwnedFile, proc_path};
+use crate::files::Files;
+use crate::sys::lease::{self, Break, Breaks};
+
+/// How often the gate is checked for blocked threads while a revocation lasts.
+const GATE_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+
+type FileMap<K> = Mutex<HashMap<K, Weak<OwnedFile>>>;
+
+/// What the keeper's thread listens to.
+#[derive(Debug)]
+pub struct Keeper {
+    thread: OnceLock<Pid>,
+    inotify: OwnedFd,
+    stop: OwnedFd,
+    leases: FileMap<RawFd>,
+    watches: FileMap<i32>,
+}
+
+/// The file under `key`, or with no key every file.
+fn select<K: std::hash::Hash + Eq>(map: &FileMap<K>, key: Option<K>) -> Vec<Arc<OwnedFile>> {
+    let map = map.lock();
+    match key {
+        Some(key) => map.get(&key).and_then(Weak::upgrade).into_iter().collect(),
+        None => map.values().filter_map(Weak::upgrade).collect(),
+    }
+}
+
+impl Keeper {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            thread: OnceLock::new(),
+            inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?,
+            stop: eventfd(0, EventfdFlags::CLOEXEC)?,
+            leases: Mutex::default(),
+            watches: Mutex::default(),
+        })
+    }
+
+    /// Starts the thread, and returns once it can take lease signals.
+    pub fn start(files: &Arc<Files>) -> io::Result<JoinHandle<()>> {
+        let (files, (report, ready)) = (Arc::clone(files), std::sync::mpsc::channel());
+        let thread = spawn_vital("byway-keeper", move || {
+            let breaks = Breaks::for_this_thread();
+            files.keeper.thread.get_or_init(rustix::thread::gettid);
+            let _ = report.send(breaks.as_ref().map(drop).map_err(|errno| *errno));
+            breaks.into_iter().for_each(|breaks| files.keeper.run(&files, &breaks));
+        })?;
+        ready.recv().map_err(io::Error::other)??;
+        Ok(thread)
+    }
+
+    pub fn stop(&self) {
+        let _ = rustix::io::write(&self.stop, &1u64.to_ne_bytes());
+    }
+
+    /// Takes the lease on `fd`, whose break will be reported to `file`.
+    pub fn take_lease(&self, file: &Arc<OwnedFile>, fd: BorrowedFd<'_>) -> rustix::io::Result<()> {
+        self.leases.lock().insert(fd.as_raw_fd(), Arc::downgrade(file));
+        lease::take(fd, *self.thread.wait())
+            .inspect_err(|_| drop(self.leases.lock().remove(&fd.as_raw_fd())))
+    }
+
+    pub fn release_lease(&self, fd: BorrowedFd<'_>) {
+        lease::release(fd);
+        self.leases.lock().remove(&fd.as_raw_fd());
+    }
+
+    /// Reports closes of the file, and changes to its mode, owner, times and attributes.
+    pub fn watch(&self, file: &Arc<OwnedFile>, fd: BorrowedFd<'_>) -> rustix::io::Result<i32> {
+        // Locked first, so that the watch's first event finds it.
+        let mut watches = self.watches.lock();
+        let watch = inotify::add_watch(
+            &self.inotify,
+            proc_path(fd),
+            WatchFlags::CLOSE | WatchFlags::ATTRIB,
+        )?;
+        watches.insert(watch, Arc::downgrade(file));
+        Ok(watch)
+    }
+
+    pub fn unwatch(&self, watch: i32) {
+        let _ = inotify::remove_watch(&self.inotify, watch);
+        self.watches.lock().remove(&watch);
+    }
+
+    fn run(&self, files: &Files, breaks: &Breaks) {
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        loop {
+            let mut fds = [
+                PollFd::new(&self.stop, PollFlags::IN),
+                PollFd::new(breaks, PollFlags::IN),
+                PollFd::new(&self.inotify, PollFlags::IN),
+            ];
+            let revoking = files.watchdog.has_revocations();
+            let _ = poll(&mut fds, revoking.then_some(&GATE_CHECK));
+            if !fds[0].revents().is_empty() {
+                return;
+            } else if revoking {
+                files.gate.unblock();
+            }
+            while let Some(signal) = breaks.next() {
+                let fd = if let Break::Of(fd) = signal { Some(fd) } else { None };
+                select(&self.leases, fd).iter().for_each(OwnedFile::on_lease_break);
+            }
+            // One buffer at a time, so that a flood of events cannot delay a lease break.
+            let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
+            while let Ok(event) = events.next() {
+                let lost = event.events().contains(ReadFlags::QUEUE_OVERFLOW);
+                for file in select(&self.watches, (!lost).then(|| event.wd())) {
+                    if lost || event.events().contains(ReadFlags::ATTRIB) {
+                        file.on_attribute_change();
+                    }
+                    if lost
+                        || event
+                            .events()
+                            .intersects(ReadFlags::CLOSE_WRITE | ReadFlags::CLOSE_NOWRITE)
+                    {
+                        file.on_close();
+                    }
+                }
+                if events.is_buffer_empty() {
+                    break;
+                }
+            }
+        }
+    }
+}

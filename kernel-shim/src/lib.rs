@@ -1,0 +1,38 @@
+//! The kernel shim: the daemon's privileged half.
+//!
+//! It admits clients and hands each a controller whose queues carry its PASID. It makes a file's
+//! block addresses stay valid by being the file's only opener, under a write lease, and withdraws
+//! the file's table before anyone else's `open` or `truncate` may go on.
+//!
+//! | Thread | Job | May wait for |
+//! |---|---|---|
+//! | two for each client | its control requests; its controller | that client, the file system |
+//! | gate | answers outsiders' opens | a lease's release |
+//! | keeper | hears of lease breaks, closes and mode changes | nothing |
+//! | chores | bring files back to the direct route | the file system |
+//! | watchdog | puts off the process's death while all is well | nothing |
+//!
+//! Locks are taken in this order: a file's sync turn, its state, then any table of the daemon's.
+
+mod admit;
+mod chores;
+mod config;
+mod credentials;
+mod daemon;
+mod error;
+mod file;
+mod files;
+mod gate;
+mod holders;
+mod keeper;
+mod medium;
+mod page_cache;
+mod served;
+mod session;
+mod status;
+mod sys;
+mod watchdog;
+
+pub use config::{Config, Limits};
+pub use daemon::Daemon;
+pub use error::StartError;

@@ -1,0 +1,82 @@
+//! Chooses how the device reaches a file system's blocks.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use byway_nvme_emu::Medium;
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags, fstat, major, minor};
+
+use crate::sys::fs::LoopInfo;
+
+const LOOP_SECTOR: u64 = 512;
+
+/// The medium for the block device `device`, which holds a file system of `block_size` blocks.
+pub fn open(device: u64, block_size: u64) -> io::Result<Medium> {
+    let sysfs = PathBuf::from(format!("/sys/dev/block/{}:{}", major(device), minor(device)));
+    let uevent = fs::read_to_string(sysfs.join("uevent"))?;
+    let name = uevent
+        .lines()
+        .find_map(|line| line.strip_prefix("DEVNAME="))
+        .ok_or(io::ErrorKind::NotFound)?;
+    let node = Path::new("/dev").join(name);
+    let reader = rustix::fs::open(&node, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let status = fstat(&reader)?;
+    if FileType::from_raw_mode(status.st_mode) != FileType::BlockDevice || status.st_rdev != device
+    {
+        return Err(io::Error::other(format!("{} is not the volume's device", node.display())));
+    }
+    if let Some(medium) = under_loop_device(&reader, &sysfs, block_size) {
+        return Ok(medium);
+    }
+    // A read-only device refuses to be opened for writing, and its files cannot be either.
+    let access = if number(&sysfs.join("ro")) == Some(1) { OFlags::RDONLY } else { OFlags::RDWR };
+    let fd = rustix::fs::open(&node, access | OFlags::DIRECT | OFlags::CLOEXEC, Mode::empty())?;
+    // Where the file system pins a page of the device's own cache, the kernel turns our write into
+    // a buffered one, and would fill out part of a block with that page's stale bytes.
+    let align = rustix::fs::ioctl_blksszget(&fd)? as usize;
+    Ok(Medium::Block { fd, start: 0, align, write_align: block_size as usize })
+}
+
+fn number(path: &Path) -> Option<u64> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+/// The image itself, if `device` is on a loop device that keeps no copy of the image's bytes.
+fn under_loop_device(device: &OwnedFd, sysfs: &Path, block_size: u64) -> Option<Medium> {
+    let partition_start = number(&sysfs.join("start"));
+    let disk = if partition_start.is_some() { sysfs.join("..") } else { sysfs.to_owned() };
+    let name = fs::read(disk.join("loop/backing_file")).ok()?;
+    let info = LoopInfo::of(device.as_fd()).ok()?;
+    let path = std::ffi::OsStr::from_bytes(name.strip_suffix(b"\n")?);
+    let found = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    // The name is only a hint: it may be another mount namespace's, or have been reused.
+    let status = fstat(&found).ok()?;
+    if (status.st_dev, status.st_ino) != (info.image_device, info.image_inode)
+        || FileType::from_raw_mode(status.st_mode) != FileType::RegularFile
+    {
+        return None;
+    }
+    let start = info.offset + partition_start.unwrap_or(0) * LOOP_SECTOR;
+    if rustix::fs::fstatfs(&found).ok()?.f_type == libc::TMPFS_MAGIC {
+        let image = crate::file::reopen(found.as_fd(), OFlags::RDWR).ok()?;
+        return Medium::memory(image, start, (number(&sysfs.join("size"))? * LOOP_SECTOR) as usize)
+            .ok();
+    }
+    let fd = crate::file::reopen(found.as_fd(), OFlags::RDWR | OFlags::DIRECT)
+        .ok()
+        .filter(|_| info.is_direct())?;
+    let status = rustix::fs::statx(&fd, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok()?;
+    let align = u64::from(status.stx_dio_offset_align.max(status.stx_dio_mem_align));
+    let usable = status.stx_dio_offset_align > 0
+        && start.is_multiple_of(align)
+        && block_size.is_multiple_of(align);
+    usable.then_some(Medium::Block {
+        fd,
+        start,
+        align: align as usize,
+        write_align: align as usize,
+    })
+}

@@ -1,0 +1,259 @@
+//! One client's connection: its requests, its windows and its controller.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+
+use byway_iommu_model::{Access, Pasid};
+use byway_nvme::control::{self, Reason, Reply, Request, Route};
+use byway_nvme::vendor::WindowId;
+use byway_nvme_emu::{Claim, Client, Controller, Namespaces, OpCounts};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use crate::credentials::Credentials;
+use crate::daemon::{Shared, User};
+use crate::error::Refusal;
+use crate::file::{ClientFile, OwnedFile, reopen};
+use crate::{admit, holders, status};
+
+/// A reply, and the descriptors that go with it.
+type Answer = Result<(Reply, Vec<OwnedFd>), Refusal>;
+
+#[derive(Debug)]
+struct Open {
+    file: Arc<OwnedFile>,
+    writer: bool,
+    flags: OFlags,
+    _claim: Claim,
+}
+
+/// A connected client.
+#[derive(Debug)]
+pub struct Session {
+    pub pasid: Pasid,
+    pub credentials: Arc<Credentials>,
+    pub socket: UnixStream,
+    user: User,
+    client: OnceLock<Arc<Client>>,
+    /// The controller's socket and thread.
+    controller: Mutex<Option<(Arc<UnixStream>, JoinHandle<()>)>>,
+    opens: Mutex<HashMap<WindowId, Open>>,
+}
+
+impl Session {
+    pub fn new(pasid: Pasid, socket: UnixStream, credentials: Credentials, user: User) -> Self {
+        let (client, controller, opens) = Default::default();
+        Self { pasid, credentials: Arc::new(credentials), socket, user, client, controller, opens }
+    }
+
+    pub fn client(&self) -> Option<&Arc<Client>> {
+        self.client.get()
+    }
+
+    pub fn ops(&self) -> OpCounts {
+        self.client().map(|client| client.ops()).unwrap_or_default()
+    }
+
+    pub fn files(&self) -> Vec<Arc<OwnedFile>> {
+        self.opens.lock().values().map(|open| Arc::clone(&open.file)).collect()
+    }
+
+    /// Answers requests until the client leaves, dies, or sends something that is not one.
+    pub fn serve(&self, shared: &Arc<Shared>) -> io::Result<()> {
+        // A forked child keeps the socket open after its parent's death.
+        let process = Pid::from_raw(self.credentials.pid)
+            .and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        let mut greeted = false;
+        loop {
+            if let Some(process) = &process {
+                let mut fds =
+                    [PollFd::new(process, PollFlags::IN), PollFd::new(&self.socket, PollFlags::IN)];
+                rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
+                if !fds[0].revents().is_empty() {
+                    return Ok(());
+                }
+            }
+            let (request, fds) = control::receive(&self.socket, control::MAX_REQUEST)?;
+            greeted |= matches!(request, Request::Hello(control::VERSION));
+            let answer = if greeted {
+                self.answer(shared, request, fds)
+            } else {
+                let message = format!(
+                    "the daemon speaks protocol version {}; use the same release of Byway",
+                    control::VERSION
+                );
+                Err(Refusal::new(Errno::PROTO, message))
+            };
+            let (reply, fds) = answer.unwrap_or_else(|refusal| (refusal.into(), Vec::new()));
+            control::send(&self.socket, &reply, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+        }
+    }
+
+    /// Waits for the client's commands in flight, and frees all that it held. Only then may its
+    /// socket close: the client takes that to mean that none of its writes can still land.
+    pub fn end(&self, shared: &Shared) {
+        if let Some((socket, thread)) = self.controller.lock().take() {
+            let _ = socket.shutdown(Shutdown::Both);
+            let _ = thread.join();
+        }
+        let opens = std::mem::take(&mut *self.opens.lock());
+        opens.into_iter().for_each(|(window, open)| close(shared, window, &open));
+    }
+
+    fn answer(&self, shared: &Arc<Shared>, request: Request, fds: Vec<OwnedFd>) -> Answer {
+        let reply = match request {
+            Request::Hello(_) => Reply::Welcome {
+                devices: shared.dirs.iter().map(|dir| dir.volume.device).collect(),
+            },
+            Request::Controller => {
+                return Ok((Reply::Done, self.start_controller(shared, Namespaces::Files)?));
+            }
+            Request::Open => self.open(shared, fds)?,
+            Request::Attach(window) => Reply::Route(self.file(window)?.0.refresh()),
+            Request::Route(window) => {
+                let (file, _) = self.file(window)?;
+                let mut route = file.refresh();
+                holders::name([(file.inode, &mut route)].into_iter());
+                Reply::Route(route)
+            }
+            Request::Reopen(window) => {
+                let (file, flags) = self.file(window)?;
+                return Ok((
+                    Reply::Done,
+                    vec![reopen(file.description().ok_or(Errno::BADF)?.as_fd(), flags)?],
+                ));
+            }
+            Request::Close(window) => {
+                let open = self.opens.lock().remove(&window).ok_or_else(no_such_window)?;
+                close(shared, window, &open);
+                Reply::Done
+            }
+            Request::Status => Reply::Status(status::report(shared, self.credentials.uid)),
+            Request::Pause { dir, paused } => self.pause(shared, &dir, paused)?,
+        };
+        Ok((reply, Vec::new()))
+    }
+
+    fn file(&self, window: WindowId) -> Result<(Arc<OwnedFile>, OFlags), Refusal> {
+        self.opens
+            .lock()
+            .get(&window)
+            .map(|open| (Arc::clone(&open.file), open.flags))
+            .ok_or_else(no_such_window)
+    }
+
+    /// Returns the client's end of the vfio-user socket, and its kick eventfd.
+    fn start_controller(
+        &self,
+        shared: &Arc<Shared>,
+        namespaces: Namespaces,
+    ) -> Result<Vec<OwnedFd>, Refusal> {
+        let client = shared.files.device.new_client(
+            self.pasid,
+            namespaces,
+            self.user.controllers.clone(),
+        )?;
+        let ((ours, theirs), kick) = (UnixStream::pair()?, client.kick().try_clone_to_owned()?);
+        self.client
+            .set(Arc::clone(&client))
+            .map_err(|_| Refusal::new(Errno::EXIST, "a connection has one controller"))?;
+        let (ours, shared) = (Arc::new(ours), Arc::clone(shared));
+        let socket = Arc::clone(&ours);
+        let thread = std::thread::Builder::new().name("byway-control".into()).spawn(move || {
+            if let Err(error) = Controller::new(&shared.files.device, client)
+                .and_then(|mut controller| controller.serve(&socket))
+            {
+                tracing::debug!("a controller's connection ended: {error}");
+            }
+            let _ = socket.shutdown(Shutdown::Both);
+        })?;
+        *self.controller.lock() = Some((ours, thread));
+        Ok(vec![theirs.into(), kick])
+    }
+
+    fn open(&self, shared: &Shared, fds: Vec<OwnedFd>) -> Result<Reply, Refusal> {
+        let missing = || {
+            Refusal::new(Errno::MFILE, "no descriptor arrived; the daemon may have run out of them")
+        };
+        let admission = match admit::admit(&shared.dirs, fds.first().ok_or_else(missing)?.as_fd())?
+        {
+            Ok(admission) => admission,
+            Err(reason) => return Ok(Reply::Route(Route::Kernel(reason))),
+        };
+        let claim = self
+            .user
+            .files
+            .claim(1)
+            .ok_or_else(|| Refusal::over_limit(shared.limits.files, "open files"))?;
+        let writer = admission.access.allows(Access::APPEND);
+        let file = match shared.files.join(
+            &admission.dir.volume,
+            admission.inode,
+            admission.path.as_fd(),
+            writer,
+        ) {
+            Ok(file) => file,
+            Err(error) => {
+                return Ok(Reply::Route(Route::Kernel(Reason::Unsupported(format!(
+                    "the daemon cannot open the file: {error}"
+                )))));
+            }
+        };
+        let kernel =
+            Box::new(ClientFile { file: Arc::clone(&file), client: Arc::clone(&self.credentials) });
+        let Some(handle) = shared.files.device.open(
+            self.pasid,
+            admission.access,
+            Arc::clone(&file.mapping),
+            Arc::clone(&file.shared),
+            kernel,
+        ) else {
+            file.leave(writer);
+            return Err(Refusal::new(Errno::NFILE, "the daemon has as many files open as it can"));
+        };
+        self.opens
+            .lock()
+            .insert(handle.window, Open { file, writer, flags: admission.flags, _claim: claim });
+        Ok(Reply::Opened(handle))
+    }
+
+    fn pause(&self, shared: &Shared, dir: &OsStr, paused: bool) -> Result<Reply, Refusal> {
+        if !self.credentials.uid.is_root() {
+            return Err(Refusal::new(
+                Errno::PERM,
+                "only root may pause or resume a volume; run this with sudo",
+            ));
+        }
+        let (_, inode) = admit::identify(rustix::fs::CWD, dir)?;
+        let served = shared.dirs.iter().find(|served| served.volume.device == inode.device);
+        let served = served.ok_or_else(|| {
+            Refusal::new(
+                Errno::NOENT,
+                format!("{dir:?} is on no served volume; `byway status` lists them"),
+            )
+        })?;
+        served.volume.set_paused(paused);
+        for file in shared.files.all().iter().filter(|file| file.inode.device == inode.device) {
+            file.refresh();
+        }
+        Ok(Reply::Done)
+    }
+}
+
+fn close(shared: &Shared, window: WindowId, open: &Open) {
+    shared.files.device.close(window);
+    open.file.leave(open.writer);
+}
+
+fn no_such_window() -> Refusal {
+    Refusal::new(Errno::BADF, "this client has no such window")
+}

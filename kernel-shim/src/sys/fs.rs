@@ -1,0 +1,99 @@
+//! The page cache, file handles, and facts about file systems and loop devices.
+
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Result;
+use rustix::ioctl::{Getter, Opcode, ioctl, opcode};
+
+use super::{check, owned};
+
+const SYS_CACHESTAT: libc::c_long = 451;
+
+/// Counts of a file's pages.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct CacheStat {
+    pub cached: u64,
+    pub dirty: u64,
+    pub under_writeback: u64,
+    evicted: [u64; 2],
+}
+
+/// cachestat(2). A `len` of zero means the rest of the file.
+pub fn cachestat(file: BorrowedFd<'_>, offset: u64, len: u64) -> Result<CacheStat> {
+    let (range, mut stat) = ([offset, len], CacheStat::default());
+    // SAFETY: the arguments have the layouts of `cachestat_range` and `cachestat`.
+    check(unsafe {
+        libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), range.as_ptr(), &raw mut stat, 0u32)
+    })?;
+    Ok(stat)
+}
+
+/// Writes dirty pages to their blocks and waits for them. A `len` of zero means the rest.
+pub fn write_back(file: BorrowedFd<'_>, offset: u64, len: u64) -> Result<()> {
+    let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+        | libc::SYNC_FILE_RANGE_WRITE
+        | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    // SAFETY: it takes only integers.
+    check(unsafe { libc::sync_file_range(file.as_raw_fd(), offset as i64, len as i64, flags) })
+        .map(drop)
+}
+
+/// An `O_PATH` descriptor for the same inode as `file`, but on the mount of `mount`.
+pub fn on_mount(file: BorrowedFd<'_>, mount: BorrowedFd<'_>) -> Result<OwnedFd> {
+    #[repr(C)]
+    struct Handle(u32, i32, [u8; 128]);
+    let (mut handle, mut mount_id) = (Handle(128, 0, [0; 128]), 0 as libc::c_int);
+    // SAFETY: `handle` is a `file_handle` with the room that it states, and the second call makes a
+    // new descriptor.
+    unsafe {
+        let handle = (&raw mut handle).cast::<libc::file_handle>();
+        check(libc::name_to_handle_at(
+            file.as_raw_fd(),
+            c"".as_ptr(),
+            handle,
+            &raw mut mount_id,
+            libc::AT_EMPTY_PATH,
+        ))?;
+        owned(libc::open_by_handle_at(mount.as_raw_fd(), handle, libc::O_PATH | libc::O_CLOEXEC))
+    }
+}
+
+/// Whether an XFS file system can share blocks between files.
+pub fn xfs_has_reflink(dir: BorrowedFd<'_>) -> Result<bool> {
+    // `struct xfs_fsop_geom_v4`, whose flags are at byte 92.
+    type Geometry = [u32; 28];
+    const XFS_IOC_FSGEOMETRY_V4: Opcode = opcode::read::<Geometry>(b'X', 124);
+    // SAFETY: the opcode fills one such structure.
+    let geometry = unsafe { ioctl(dir, Getter::<XFS_IOC_FSGEOMETRY_V4, Geometry>::new()) }?;
+    Ok(geometry[23] & 1 << 20 != 0)
+}
+
+/// The start of `struct loop_info64`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct LoopInfo {
+    pub image_device: u64,
+    pub image_inode: u64,
+    rdevice: u64,
+    pub offset: u64,
+    unused: [u32; 5],
+    flags: u32,
+    names: [u8; 176],
+}
+
+const _: () = assert!(size_of::<LoopInfo>() == 232);
+
+impl LoopInfo {
+    /// Fails unless `device` is a loop device, or a partition of one.
+    pub fn of(device: BorrowedFd<'_>) -> Result<Self> {
+        const LOOP_GET_STATUS64: Opcode = 0x4c05;
+        // SAFETY: the opcode fills one `loop_info64`.
+        unsafe { ioctl(device, Getter::<LOOP_GET_STATUS64, Self>::new()) }
+    }
+
+    /// Whether the loop device bypasses its image's page cache.
+    pub fn is_direct(&self) -> bool {
+        self.flags & 16 != 0
+    }
+}
