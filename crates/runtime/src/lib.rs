@@ -1,0 +1,39 @@
+//! Read and write ordinary ext4 and XFS files on a shared device, with no system call per I/O.
+//!
+//! ```
+//! use std::os::unix::fs::FileExt;
+//!
+//! # let dir = tempfile::tempdir()?;
+//! # let path = dir.path().join("data");
+//! let rt = byway::Runtime::new()?;
+//! let file = rt.options().read(true).write(true).create(true).open(&path)?;
+//! file.write_all_at(b"hello", 0)?;
+//! file.sync_data()?;
+//!
+//! let mut buf = [0; 5];
+//! file.read_exact_at(&mut buf, 0)?;
+//! assert_eq!(&buf, b"hello");
+//! println!("{}", file.route());
+//! # std::io::Result::Ok(())
+//! ```
+//!
+//! A [`File`] behaves as a [`std::fs::File`] does, on whichever [`Route`] it is. With no daemon,
+//! or outside the folders that the daemon serves, the library makes the system calls itself. A
+//! [`Queue`] keeps many operations in flight, and copies nothing.
+
+mod blocking;
+mod channel;
+mod file;
+mod options;
+mod queue;
+mod runtime;
+mod session;
+mod sys;
+
+pub use byway_nvme::control::{
+    ClientStatus, FileStatus, Process, Reason, Route, Status, VolumeStatus,
+};
+pub use file::File;
+pub use options::OpenOptions;
+pub use queue::{Completion, Queue};
+pub use runtime::{Runtime, socket_path};

@@ -1,0 +1,383 @@
+//! Many operations in flight, with no copy.
+
+mod buffers;
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use byway_nvme::spec::{self, Command};
+use byway_nvme::vendor::{self, Handle, MAX_QUEUE_ENTRIES, MAX_TRANSFER};
+
+use self::buffers::Buffers;
+use crate::channel::{Channel, Failure, outcome};
+use crate::file::Server;
+use crate::session::Session;
+use crate::sys::Owner;
+use crate::{File, Runtime};
+
+/// How long polls may find nothing before one checks that the daemon is still there.
+const SILENCE: Duration = Duration::from_millis(5);
+
+/// The end of one slot's operation.
+#[derive(Debug)]
+pub struct Completion {
+    /// The slot, which is free again.
+    pub slot: usize,
+    /// The bytes read or written; zero for a sync.
+    pub result: io::Result<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+enum Op {
+    #[default]
+    Read,
+    Write,
+    SyncData,
+}
+
+#[derive(Debug, Default)]
+struct Slot {
+    busy: bool,
+    op: Op,
+    offset: u64,
+    len: usize,
+    /// Kept after the operation, which spares the next on the same file a reference count.
+    file: Option<File>,
+}
+
+/// A fixed number of slots, each with a buffer that the device reads and writes in place.
+///
+/// ```
+/// # let dir = tempfile::tempdir()?;
+/// # let path = dir.path().join("data");
+/// # std::fs::write(&path, [7; 8192])?;
+/// let rt = byway::Runtime::new()?;
+/// let file = rt.open(&path)?;
+/// let mut queue = rt.queue(2, 4096)?;
+/// queue.read(0, &file, 0, 4096)?;
+/// queue.read(1, &file, 4096, 4096)?;
+/// queue.submit();
+/// while let Some(done) = queue.wait() {
+///     let bytes = &queue.buffer(done.slot)[..done.result?];
+///     assert_eq!(bytes, [7; 4096]);
+/// }
+/// # std::io::Result::Ok(())
+/// ```
+///
+/// Operations run in any order, so a sync covers only writes that have completed. One on a file on
+/// the local route, or a write to a file opened to append or with `O_SYNC` or `O_DSYNC`, runs before
+/// the call that starts it returns. A queue may keep a file open until it has nothing in flight.
+#[derive(Debug)]
+pub struct Queue {
+    /// First, so that the device has finished with the buffers and files before they go.
+    channel: Option<Channel>,
+    buffers: Buffers,
+    slots: Box<[Slot]>,
+    /// The slots that hold a file.
+    holding: Vec<usize>,
+    finished: VecDeque<Completion>,
+    in_flight: usize,
+    /// Polls in a row that found nothing, and when they were last timed.
+    silence: (u32, Option<Instant>),
+    owner: Owner,
+    _runtime: Runtime,
+}
+
+fn invalid(message: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, message)
+}
+
+impl Queue {
+    /// The most slots that a queue can have.
+    pub const MAX_DEPTH: usize = MAX_QUEUE_ENTRIES as usize / 2;
+    /// The longest buffer that a slot can have.
+    pub const MAX_BUFFER_LEN: usize = MAX_TRANSFER;
+
+    pub(crate) fn new(runtime: &Runtime, depth: usize, buffer_len: usize) -> io::Result<Self> {
+        if !(1..=Self::MAX_DEPTH).contains(&depth) || buffer_len > Self::MAX_BUFFER_LEN {
+            return Err(invalid(format!(
+                "a queue has 1 to {} slots of at most {} bytes",
+                Self::MAX_DEPTH,
+                Self::MAX_BUFFER_LEN
+            )));
+        }
+        let mut queue = Self {
+            channel: None,
+            buffers: Buffers::new(depth, buffer_len)?,
+            slots: (0..depth).map(|_| Slot::default()).collect(),
+            holding: Vec::with_capacity(depth),
+            finished: VecDeque::with_capacity(depth),
+            in_flight: 0,
+            silence: (0, None),
+            owner: Owner::this_process(),
+            _runtime: runtime.clone(),
+        };
+        match runtime.session(false).map(|session| queue.join(&session)) {
+            Some(Err(error)) if error.kind() == io::ErrorKind::QuotaExceeded => Err(error),
+            _ => Ok(queue),
+        }
+    }
+
+    /// How many slots there are.
+    pub fn depth(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// How many operations have been started and their completions not yet taken.
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    /// A slot's buffer. Panics if the device is using it.
+    #[inline]
+    #[track_caller]
+    pub fn buffer(&self, slot: usize) -> &[u8] {
+        self.buffers.get(slot)
+    }
+
+    /// A slot's buffer, to fill. Panics if the device is using it.
+    #[inline]
+    #[track_caller]
+    pub fn buffer_mut(&mut self, slot: usize) -> &mut [u8] {
+        self.notice_fork();
+        self.buffers.get_mut(slot)
+    }
+
+    /// Starts a read of `len` bytes into the slot's buffer. Fails only if the slot is not a free
+    /// one or its buffer is too short; the read's own errors come in its [`Completion`].
+    #[inline]
+    pub fn read(&mut self, slot: usize, file: &File, offset: u64, len: usize) -> io::Result<()> {
+        self.start(slot, file, Op::Read, offset, len)
+    }
+
+    /// Starts a write of the first `len` bytes of the slot's buffer.
+    #[inline]
+    pub fn write(&mut self, slot: usize, file: &File, offset: u64, len: usize) -> io::Result<()> {
+        self.start(slot, file, Op::Write, offset, len)
+    }
+
+    /// Starts a [`File::sync_data`].
+    pub fn sync_data(&mut self, slot: usize, file: &File) -> io::Result<()> {
+        self.start(slot, file, Op::SyncData, 0, 0)
+    }
+
+    /// Shows the device the operations that have been started. A poll or a wait that finds no
+    /// completion does this too.
+    #[inline]
+    pub fn submit(&mut self) {
+        self.notice_fork();
+        self.channel.iter_mut().for_each(Channel::submit);
+    }
+
+    /// Takes a completion, if one is ready.
+    #[inline]
+    pub fn poll(&mut self) -> Option<Completion> {
+        self.take_ready().or_else(|| {
+            self.submit();
+            self.notice_silence();
+            None
+        })
+    }
+
+    /// Waits for a completion; `None` if nothing is in flight.
+    #[inline]
+    pub fn wait(&mut self) -> Option<Completion> {
+        while self.in_flight > 0 {
+            if let Some(completion) = self.take_ready() {
+                return Some(completion);
+            }
+            match self.channel.as_mut().and_then(Channel::wait) {
+                Some(completion) => return Some(self.complete(&completion)),
+                None => self.leave_session(),
+            }
+        }
+        None
+    }
+
+    #[inline]
+    fn start(
+        &mut self,
+        index: usize,
+        file: &File,
+        op: Op,
+        offset: u64,
+        len: usize,
+    ) -> io::Result<()> {
+        self.notice_fork();
+        let buffer_len = self.buffers.buffer_len();
+        let Some(slot) = self.slots.get_mut(index).filter(|slot| !slot.busy && len <= buffer_len)
+        else {
+            return Err(invalid(format!(
+                "slot {index} is not a free slot with room for {len} bytes"
+            )));
+        };
+        (slot.busy, slot.op, slot.offset, slot.len) = (true, op, offset, len);
+        if !slot.file.as_ref().is_some_and(|held| held.is_same(file))
+            && slot.file.replace(file.share()).is_none()
+        {
+            self.holding.push(index);
+        }
+        self.in_flight += 1;
+        let plain = !matches!(op, Op::Write) || file.writes_plainly();
+        let handle = match (&self.channel, file.peek()) {
+            (Some(channel), Some((serial, handle))) if channel.session.serial == serial => {
+                Some(handle)
+            }
+            _ => self.follow(file),
+        };
+        if let (Some(channel), Some(handle), true) = (&mut self.channel, handle, plain) {
+            let opcode = match op {
+                Op::Read => vendor::READ_BYTES,
+                Op::Write => vendor::WRITE_BYTES,
+                Op::SyncData => vendor::SYNC,
+            };
+            let command = handle
+                .command(opcode, offset, len as u64)
+                .with_buffer(self.buffers.lend(index), len as u32);
+            channel.push(&Command { cid: index as u16, ..command });
+        } else {
+            let result = self.run_now(index);
+            self.finished.push_back(Completion { slot: index, result });
+        }
+        Ok(())
+    }
+
+    /// The file's handle on this queue's session, which changes to the file's if ours has ended.
+    #[cold]
+    fn follow(&mut self, file: &File) -> Option<Handle> {
+        let Server::Remote(session, handle) = file.server()? else { return None };
+        match &self.channel {
+            Some(channel) if channel.session.is_alive() => {
+                (channel.session.serial == session.serial).then_some(handle)
+            }
+            _ => {
+                self.leave_session();
+                self.join(&session).ok().map(|()| handle)
+            }
+        }
+    }
+
+    fn join(&mut self, session: &Arc<Session>) -> io::Result<()> {
+        let (mut channel, _) = Channel::new(session, self.slots.len(), 0)?;
+        channel.share(&self.buffers.memory, &self.buffers.fd)?;
+        self.channel = Some(channel);
+        Ok(())
+    }
+
+    /// Runs a slot's operation as a blocking call, by whatever route its file is on now.
+    #[cold]
+    fn run_now(&mut self, index: usize) -> io::Result<usize> {
+        let Slot { op, offset, len, file: Some(ref file), .. } = self.slots[index] else {
+            unreachable!("a busy slot has a file")
+        };
+        let buffer = &mut self.buffers.get_mut(index)[..len];
+        match op {
+            Op::Read => file.read_at(buffer, offset),
+            Op::Write => file.write_at(buffer, offset),
+            Op::SyncData => file.sync_data().map(|()| 0),
+        }
+    }
+
+    #[inline]
+    fn take_ready(&mut self) -> Option<Completion> {
+        self.notice_fork();
+        if let Some(completion) = self.finished.pop_front() {
+            return Some(self.release(completion));
+        }
+        let completion = self.channel.as_mut()?.pop()?;
+        Some(self.complete(&completion))
+    }
+
+    #[inline]
+    fn complete(&mut self, completion: &spec::Completion) -> Completion {
+        let completion = self.interpret(usize::from(completion.cid), outcome(completion));
+        self.release(completion)
+    }
+
+    #[inline]
+    fn interpret(&mut self, index: usize, outcome: Result<usize, Failure>) -> Completion {
+        self.buffers.take_back(index);
+        let result = match outcome {
+            Ok(len) => Ok(len),
+            Err(Failure::Io(error)) => Err(error),
+            Err(Failure::Gone) => return Completion { slot: index, result: self.run_now(index) },
+        };
+        let result = match (self.slots[index].op, &self.slots[index].file) {
+            (Op::Write, Some(file)) => file.wrote(result),
+            (Op::SyncData, Some(file)) => file.synced(result.map(drop)).map(|()| 0),
+            _ => result,
+        };
+        Completion { slot: index, result }
+    }
+
+    #[inline]
+    fn release(&mut self, completion: Completion) -> Completion {
+        self.slots[completion.slot].busy = false;
+        self.in_flight -= 1;
+        self.silence = (0, None);
+        if self.in_flight == 0 {
+            self.holding.drain(..).for_each(|index| self.slots[index].file = None);
+        }
+        completion
+    }
+
+    /// Takes what an ended session completed, and runs the rest again.
+    #[cold]
+    fn leave_session(&mut self) {
+        let Some(mut channel) = self.channel.take() else { return };
+        channel.session.wait(None, None);
+        while let Some(completion) = channel.pop() {
+            let completion = self.interpret(usize::from(completion.cid), outcome(&completion));
+            self.finished.push_back(completion);
+        }
+        for index in self.buffers.lent_slots() {
+            let completion = self.interpret(index, Err(Failure::Gone));
+            self.finished.push_back(completion);
+        }
+    }
+
+    #[inline]
+    fn notice_silence(&mut self) {
+        self.silence.0 += 1;
+        if self.in_flight > 0 && self.silence.0.is_multiple_of(16) {
+            let now = Instant::now();
+            if now - *self.silence.1.get_or_insert(now) > SILENCE {
+                self.silence = (0, None);
+                if self.channel.as_ref().is_some_and(|channel| channel.session.has_closed()) {
+                    self.leave_session();
+                }
+            }
+        }
+    }
+
+    /// A forked child gets buffers of its own. What was in flight is its parent's.
+    #[inline]
+    fn notice_fork(&mut self) {
+        if !self.owner.is_this_process() {
+            self.part_from_parent();
+        }
+    }
+
+    #[cold]
+    fn part_from_parent(&mut self) {
+        let cancelled = self
+            .buffers
+            .lent_slots()
+            .into_iter()
+            .map(|slot| Completion { slot, result: Err(rustix::io::Errno::CANCELED.into()) });
+        self.finished.extend(cancelled);
+        self.buffers = self.buffers.duplicate().expect("memory for a forked child's queue");
+        (self.channel, self.owner) = (None, Owner::this_process());
+    }
+}
+
+impl Drop for Queue {
+    /// Operations that were started still run, as they would if their completions were taken.
+    fn drop(&mut self) {
+        while self.owner.is_this_process() && self.wait().is_some() {}
+    }
+}

@@ -1,0 +1,44 @@
+//! The two things that the library needs of libc.
+
+#![allow(unsafe_code, reason = "calls that rustix does not wrap")]
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Once;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// The process that something belongs to. A forked child inherits its parent's sockets and shared
+/// memory, and must leave them alone.
+#[derive(Clone, Copy, Debug)]
+pub struct Owner(u32);
+
+impl Owner {
+    pub fn this_process() -> Self {
+        extern "C" fn count_fork() {
+            FORKS.fetch_add(1, Relaxed);
+        }
+        static REGISTER: Once = Once::new();
+        // SAFETY: the handler only adds to an atomic, which is safe in a forked child.
+        REGISTER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) });
+        Self(FORKS.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn is_this_process(self) -> bool {
+        self.0 == FORKS.load(Relaxed)
+    }
+}
+
+/// Whether the file has a record lock through another description, or this process has one at all.
+/// Closing any descriptor of the file would drop the latter.
+pub fn has_record_locks(file: BorrowedFd<'_>) -> bool {
+    // SAFETY: zero is a valid `flock`, for the whole file, and the command takes one.
+    unsafe {
+        let mut lock: libc::flock = std::mem::zeroed();
+        lock.l_type = libc::F_WRLCK as _;
+        libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &raw mut lock) == 0
+            && lock.l_type != libc::F_UNLCK as _
+    }
+}
