@@ -31,6 +31,7 @@ mod served;
 mod session;
 mod status;
 mod sys;
+pub mod volume;
 mod watchdog;
 
 pub use config::{Config, Limits};

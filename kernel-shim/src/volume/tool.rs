@@ -1,0 +1,92 @@
+//! The system programs that attach, format and identify an image.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use super::{FileSystem, Spec, refuse};
+
+/// The label of every file system made here. Its number is the version of the image's layout.
+const LABEL: &str = "byway-v1";
+
+/// Attaches `image` to a free loop device, which detaches by itself once the returned file is
+/// closed and nothing is mounted from it. So nothing ever detaches a device by name, which by then
+/// could be somebody else's.
+pub(super) fn attach(image: &Path, spec: &Spec) -> io::Result<(PathBuf, File)> {
+    if ![512, 1024, 2048, 4096].contains(&spec.sector_size) {
+        return Err(refuse("use a sector size of 512, 1K, 2K or 4K"));
+    }
+    let mut losetup = command("losetup");
+    losetup.args(["--find", "--show", "--sector-size", &spec.sector_size.to_string()]);
+    if spec.image.is_some() {
+        losetup.arg("--direct-io=on");
+    }
+    let device = PathBuf::from(run(losetup.arg(image))?.trim());
+    let held = File::open(&device);
+    run(command("losetup").arg("--detach").arg(&device))?;
+    Ok((device, held?))
+}
+
+pub(super) fn is_attached(image: &Path) -> io::Result<bool> {
+    Ok(!run(command("losetup").arg("--associated").arg(image))?.is_empty())
+}
+
+/// Formats `device` completely, leaving the kernel nothing to initialise in the background.
+pub(super) fn format(device: &Path, file_system: FileSystem, block_size: u32) -> io::Result<()> {
+    let options = match file_system {
+        FileSystem::Ext4 => {
+            format!("-b {block_size} -m 0 -E nodiscard,lazy_itable_init=0,lazy_journal_init=0")
+        }
+        // Deduplication can free the blocks of a leased file, so no reflinks.
+        FileSystem::Xfs => format!("-b size={block_size} -m reflink=0 -K"),
+    };
+    let mut mkfs = command(&format!("mkfs.{file_system}"));
+    run(mkfs.args(["-q", "-L", LABEL]).args(options.split(' ')).arg(device)).map(drop)
+}
+
+/// The file system in `image`, if it is one that [`format`] made.
+pub(super) fn identify(image: &Path) -> io::Result<Option<FileSystem>> {
+    // blkid fails on a file that holds nothing it knows.
+    let tags = output(command("blkid").args(["--probe", "--output", "export"]).arg(image))?.stdout;
+    let tags = String::from_utf8_lossy(&tags);
+    let tag = |name| tags.lines().find_map(|line| line.strip_prefix(name));
+    Ok(tag("TYPE=").filter(|_| tag("LABEL=") == Some(LABEL)).and_then(|name| name.parse().ok()))
+}
+
+fn command(program: &str) -> Command {
+    let mut path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
+    path.push(":/usr/sbin:/sbin");
+    let mut command = Command::new(program);
+    // In a process group of its own, Ctrl-C cannot stop it halfway through a step.
+    command.env("PATH", path).stdin(Stdio::null()).process_group(0);
+    command
+}
+
+fn output(command: &mut Command) -> io::Result<Output> {
+    command.output().map_err(|error| {
+        let program = command.get_program().to_string_lossy();
+        let package = match &*program {
+            "mkfs.ext4" => "e2fsprogs",
+            "mkfs.xfs" => "xfsprogs",
+            "losetup" => "mount",
+            _ => "util-linux",
+        };
+        let message = match error.kind() {
+            ErrorKind::NotFound => format!("{program} is missing; install the package {package}"),
+            _ => format!("cannot run {program}: {error}"),
+        };
+        io::Error::new(error.kind(), message)
+    })
+}
+
+fn run(command: &mut Command) -> io::Result<String> {
+    let Output { status, stdout, stderr } = output(command)?;
+    if status.success() {
+        return Ok(String::from_utf8_lossy(&stdout).into_owned());
+    }
+    let stderr = String::from_utf8_lossy(&stderr);
+    let cause = stderr.lines().find(|line| !line.is_empty()).unwrap_or("no message");
+    Err(io::Error::other(format!("{} failed: {cause}", command.get_program().display())))
+}
