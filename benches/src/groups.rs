@@ -1,0 +1,33 @@
+//! The cells, a module for each subject.
+
+mod attach;
+mod extents;
+mod growth;
+mod idle;
+mod machine;
+pub(crate) mod random;
+mod scale;
+mod sweep;
+
+use crate::child::Role;
+use crate::{Suite, site};
+
+/// Each module's function that declares its cells, in the order of running.
+#[rustfmt::skip]
+pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
+    machine::cells,
+    random::cells,
+    extents::cells,
+    idle::cells,
+    attach::cells,
+    growth::cells,
+    scale::cells,
+    sweep::cells,
+];
+
+/// What a [`Child`](crate::child::Child) can be.
+#[rustfmt::skip]
+pub(crate) const ROLES: &[Role] = &[
+    ("daemon", site::daemon),
+    ("outsider", attach::outsider),
+];

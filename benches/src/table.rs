@@ -1,0 +1,120 @@
+//! Results as text for a terminal.
+
+use std::fmt::{self, Display, Formatter};
+
+use crate::{Figure, Machine, Outcome, Results, Role, Row};
+
+/// The line above the first [`Outcome`].
+pub fn heading() -> String {
+    columns("", ["time/op", "ops/s", "CPU/op", "Byway is"], "target")
+}
+
+fn columns(name: &str, [time, rate, cpu, ratio]: [&str; 4], verdict: &str) -> String {
+    let line = format!("  {name:<38} {time:>9} {rate:>8} {cpu:>9} {ratio:>9}  {verdict}");
+    line.trim_end().into()
+}
+
+/// `value` to three significant digits, or as a whole number if it has more.
+pub fn digits(value: f64) -> String {
+    let decimals = [99.95, 9.995].iter().filter(|&&step| value.abs() < step).count();
+    format!("{value:.decimals$}")
+}
+
+fn scaled(mut value: f64, units: [&str; 4]) -> String {
+    let mut unit = 0;
+    while value >= 999.5 && unit < 3 {
+        (value, unit) = (value / 1000.0, unit + 1);
+    }
+    format!("{} {}", digits(value), units[unit])
+}
+
+/// A time in the unit that suits it.
+pub fn time(nanos: f64) -> String {
+    scaled(nanos, ["ns", "µs", "ms", "s"])
+}
+
+/// Operations a second, from the time of one.
+pub fn rate(nanos: f64) -> String {
+    scaled(1e9 / nanos, ["", "k", "M", "G"])
+}
+
+fn verdict(pass: Option<bool>) -> &'static str {
+    if pass == Some(true) { "pass" } else { "MISS" }
+}
+
+impl Row {
+    /// The contender's name, saying whether it is Byway.
+    pub fn label(&self) -> String {
+        match self.role {
+            Role::Byway => format!("Byway {}", self.name),
+            Role::Baseline => self.name.clone(),
+            Role::Reference => format!("({})", self.name),
+        }
+    }
+
+    /// Time, rate, CPU time and ratio, as the table shows them.
+    pub fn numbers(&self) -> [String; 4] {
+        let ratio = self.ratio.map(|ratio| format!("{}x", digits(ratio))).unwrap_or_default();
+        [time(self.ns_per_op), rate(self.ns_per_op), time(self.cpu_ns_per_op), ratio]
+    }
+
+    /// The target and whether it was met; empty without one.
+    pub fn verdict(&self) -> String {
+        self.target.map(|target| format!("{target}x {}", verdict(self.pass))).unwrap_or_default()
+    }
+}
+
+impl Display for Figure {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let source = if self.published { "published: " } else { "" };
+        write!(f, "{source}{}: {} {}", self.name, digits(self.value), self.unit)?;
+        match self.at_most {
+            Some(most) => write!(f, " (at most {most}: {})", verdict(self.pass)),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Display for Outcome {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.name, if self.modelled { " (modelled)" } else { "" })?;
+        self.skipped.iter().try_for_each(|why| write!(f, ": skipped: {why}"))?;
+        self.error.iter().try_for_each(|why| write!(f, ": FAILED: {why}"))?;
+        for row in &self.rows {
+            let numbers = row.numbers();
+            let numbers = numbers.each_ref().map(String::as_str);
+            write!(f, "\n{}", columns(&row.label(), numbers, &row.verdict()))?;
+        }
+        self.figures.iter().try_for_each(|figure| write!(f, "\n  {figure}"))?;
+        self.notes.iter().try_for_each(|note| write!(f, "\n  Note: {note}"))
+    }
+}
+
+impl Display for Machine {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {} cores, Linux {}", self.cpu, self.cores, self.kernel)
+    }
+}
+
+/// How many targets were met, and where Byway is slower than a baseline, worst first.
+pub fn summary(results: &Results) -> String {
+    let verdicts: Vec<bool> = results.cells.iter().flat_map(Outcome::verdicts).collect();
+    let met = verdicts.iter().filter(|&&pass| pass).count();
+    let mut lines = vec![format!("{met} of {} targets met.", verdicts.len())];
+    let missed = results.cells.iter().filter(|cell| cell.verdicts().any(|pass| !pass));
+    let missed: Vec<&str> = missed.map(|cell| cell.name.as_str()).collect();
+    if !missed.is_empty() {
+        lines.push(format!("Missed in: {}", missed.join(" ")));
+    }
+    let measured = results.cells.iter().filter(|cell| !cell.modelled);
+    let mut losses: Vec<_> = measured.filter_map(|c| Some((c, c.closest_baseline()?))).collect();
+    losses.retain(|(_, (_, ratio))| *ratio < 1.0);
+    losses.sort_by(|(_, a), (_, b)| a.1.total_cmp(&b.1));
+    if !losses.is_empty() {
+        lines.push("Slower than a baseline, worst first:".into());
+    }
+    for (cell, (row, ratio)) in losses {
+        lines.push(format!("  {ratio:.2}x  {}, against {}", cell.name, row.name));
+    }
+    lines.join("\n")
+}
