@@ -1,0 +1,51 @@
+# `make demo` and `make test` work on a fresh Debian or Ubuntu machine that has Rust. Cargo runs as
+# the user who owns the checkout; only apt, the demo and the tests run as root, through sudo.
+
+# Cargo's feature flags for everything built here.
+FEATURES ?=
+
+BUILD_PACKAGES := gcc libc6-dev
+DEMO_PACKAGES := $(BUILD_PACKAGES) e2fsprogs mount util-linux
+TEST_PACKAGES := $(DEMO_PACKAGES) xfsprogs
+TEST_PACKAGES += clang libclang-dev libelf-dev zlib1g-dev pkg-config
+TEST_PACKAGES += qemu-system-x86 busybox-static kmod xz-utils
+
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+CARGO ?= cargo
+ifneq ($(shell id -u),0)
+  # Empty if there is no sudo, or with `make SUDO=`: then what needs root is skipped.
+  SUDO ?= $(shell command -v sudo)
+else ifneq ($(SUDO_USER),)
+  # Under `sudo make`, Rust is the calling user's, and the build should be too.
+  CALLER_HOME := $(shell getent passwd '$(SUDO_USER)' | cut -d: -f6)
+  CARGO := sudo -u '$(SUDO_USER)' -H env 'PATH=$(CALLER_HOME)/.cargo/bin:$(PATH)' $(CARGO)
+  RUN_TESTS_AS_ROOT := sudo
+endif
+RUN_TESTS_AS_ROOT ?= $(SUDO)
+# Cargo starts each test program through this.
+RUNNER := $(if $(RUN_TESTS_AS_ROOT),--config 'target."cfg(unix)".runner = "$(RUN_TESTS_AS_ROOT) -E"')
+
+.PHONY: demo test lint bench build demo-packages test-packages
+
+demo: build
+	$(SUDO) $(TARGET)/release/byway demo
+
+bench: build
+	$(SUDO) env SPDK_DIR='$(SPDK_DIR)' $(TARGET)/release/byway bench
+
+build: demo-packages
+	$(CARGO) build --release -p byway-cli $(FEATURES)
+
+test: test-packages
+	$(CARGO) test --workspace --no-fail-fast $(FEATURES) $(RUNNER)
+
+lint: test-packages
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --workspace --all-targets $(FEATURES) -- -D warnings
+	$(CARGO) --config 'build.rustdocflags = ["-D", "warnings"]' doc --workspace --no-deps $(FEATURES)
+
+demo-packages:
+	@SUDO='$(SUDO)' scripts/install-packages $(DEMO_PACKAGES)
+
+test-packages:
+	@SUDO='$(SUDO)' scripts/install-packages $(TEST_PACKAGES)

@@ -1,0 +1,106 @@
+//! `byway bench`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use byway_benches::{MIB, Machine, Options, Suite, interrupt, report, table};
+
+use crate::size;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only the cells with these parts in their names, such as read/4KiB/qd32, qd1 or sweep
+    filter: Vec<String>,
+    /// Name the cells and run none
+    #[arg(long)]
+    list: bool,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+    /// Also write index.html, with plots, results.csv and results.json to this folder
+    #[arg(long, value_name = "DIR")]
+    report: Option<PathBuf>,
+    /// How long each contender runs in each round
+    #[arg(long, value_name = "TIME", default_value = "100ms", value_parser = duration)]
+    duration: Duration,
+    /// How many rounds to take the median of
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// The size of the file that random I/O ranges over
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = size::parse::<u64>)]
+    file_size: u64,
+    /// Measure in a temporary folder on this volume, instead of on temporary volumes
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// Where temporary disk-backed volumes go
+    #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
+    disk_dir: PathBuf,
+    /// A build of SPDK to compare with [default: $SPDK_DIR]
+    #[arg(long, value_name = "DIR")]
+    spdk_dir: Option<PathBuf>,
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let parsed = seconds.or_else(|| humantime::parse_duration(text).ok());
+    parsed.filter(|time| !time.is_zero()).ok_or("write a time such as 50ms or 2s")
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let options = Options {
+        filters: args.filter,
+        duration: args.duration,
+        rounds: args.rounds.into(),
+        dir: args.dir,
+        disk_dir: args.disk_dir,
+        file_size: args.file_size / MIB * MIB,
+        spdk_dir: args.spdk_dir.or(Options::default().spdk_dir),
+    };
+    let plans = Suite::select(&options)?;
+    if args.list {
+        let plans = if options.filters.is_empty() { Suite::all() } else { plans };
+        return plans.iter().try_for_each(|plan| Ok(say!("{}", plan.name)?));
+    }
+    check(&options)?;
+    if let Some(dir) = &args.report {
+        report::prepare(dir)?;
+    }
+    interrupt::catch()?;
+    if cfg!(debug_assertions) {
+        eprintln!("byway: this is a debug build, so its figures mean nothing");
+    }
+    if !args.json {
+        say!("{}\n\n{}", Machine::this(), table::heading())?;
+    }
+    let results = byway_benches::run(&options, |outcome| match args.json {
+        true => Ok(()),
+        false => Ok(say!("{outcome}")?),
+    })?;
+    if let Some(dir) = &args.report {
+        report::write(dir, &results)?;
+    }
+    match args.json {
+        true => say!("{}", serde_json::to_string_pretty(&results)?)?,
+        false => say!("\n{}", table::summary(&results))?,
+    }
+    let failed = results.cells.iter().filter(|cell| cell.error.is_some()).count();
+    ensure!(failed == 0, "{failed} of the cells failed; `byway doctor` checks this host");
+    Ok(())
+}
+
+fn check(options: &Options) -> Result<()> {
+    ensure!(options.file_size > 0, "--file-size is too small; use 1M or more");
+    match &options.dir {
+        Some(dir) => ensure!(dir.is_dir(), "{dir:?} is not a folder; give --dir one on a volume"),
+        None => ensure!(
+            rustix::process::geteuid().is_root(),
+            "temporary volumes need root; use sudo, or give --dir a folder that a daemon serves"
+        ),
+    }
+    if let Some(dir) = &options.spdk_dir {
+        let built = dir.join("build/bin/nvmf_tgt").exists();
+        ensure!(built, "{dir:?} has no build/bin/nvmf_tgt; build SPDK there --with-vfio-user");
+    }
+    Ok(())
+}

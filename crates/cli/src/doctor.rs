@@ -1,0 +1,156 @@
+//! `byway doctor`: what this host offers, what it lacks, and how to get that.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use byway_benches::{Backing, MIB, Machine, Options, Site, data, interrupt};
+
+use crate::daemon::Socket;
+use crate::printable;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    socket: Socket,
+}
+
+/// Says what it found, or fails with what is missing and the remedy.
+type Check<'a> = (&'a str, &'a dyn Fn() -> Result<String>);
+
+pub fn run(args: Args) -> Result<()> {
+    interrupt::catch()?;
+    say!("{}", Machine::this())?;
+    let missing = section(
+        "To serve files on the direct route",
+        "MISSING",
+        &[
+            ("root", &root),
+            ("file leases", &leases),
+            ("io_uring", &io_uring),
+            ("loop devices", &loop_devices),
+            ("ext4 tools", &|| program("mkfs.ext4", "e2fsprogs")),
+            ("trial", &trial),
+        ],
+    )?;
+    let cores: Check = ("a spare core", &cores);
+    section("For full speed", "slow", &[cores, ("huge pages", &huge_pages)])?;
+    section(
+        "Optional",
+        "absent",
+        &[
+            ("daemon", &|| daemon(&args.socket)),
+            ("XFS tools", &|| program("mkfs.xfs", "xfsprogs")),
+            ("BPF LSM", &bpf_lsm),
+            ("VFIO", &vfio),
+        ],
+    )?;
+    say!("\nThe library's local route needs none of this.")?;
+    ensure!(missing == 0, "the direct route needs what is marked MISSING above");
+    Ok(())
+}
+
+/// Runs and prints some checks, and returns how many failed.
+fn section(title: &str, failure: &str, checks: &[Check]) -> Result<usize> {
+    say!("\n{title}:")?;
+    let mut failed = 0;
+    for (name, check) in checks {
+        let found = check();
+        interrupt::check()?;
+        failed += usize::from(found.is_err());
+        let (mark, text) = found.map_or_else(|why| (failure, format!("{why:#}")), |it| ("ok", it));
+        say!("  {mark:<8} {name:<13} {}", printable(&text))?;
+    }
+    Ok(failed)
+}
+
+fn setting(path: &str) -> String {
+    fs::read_to_string(path).unwrap_or_default().trim().into()
+}
+
+fn root() -> Result<String> {
+    let why = "volumes and the daemon need it, clients do not; use sudo";
+    ensure!(rustix::process::geteuid().is_root(), why);
+    Ok("for volumes and the daemon; clients need no privilege".into())
+}
+
+fn leases() -> Result<String> {
+    let is_on = setting("/proc/sys/fs/leases-enable") == "1";
+    ensure!(is_on, "turned off; run `sysctl fs.leases-enable=1`");
+    Ok(format!("broken by force after {} s", setting("/proc/sys/fs/lease-break-time")))
+}
+
+fn io_uring() -> Result<String> {
+    let advice = "run `sysctl kernel.io_uring_disabled=0`, and let it through any seccomp filter";
+    io_uring::IoUring::new(1).context(advice)?;
+    Ok("available".into())
+}
+
+fn loop_devices() -> Result<String> {
+    let advice = "no /dev/loop-control; run `modprobe loop`, or make the container privileged";
+    ensure!(Path::new("/dev/loop-control").exists(), advice);
+    program("losetup", "mount")
+}
+
+fn program(name: &str, package: &str) -> Result<String> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    let found = folders.map(|folder| folder.join(name)).find(|program| program.is_file());
+    Ok(found
+        .with_context(|| format!("no {name}; run `apt install {package}`"))?
+        .display()
+        .to_string())
+}
+
+/// The whole path at once, which also tries fanotify's permission events and FIEMAP.
+fn trial() -> Result<String> {
+    root().ok().context("not tried; use sudo")?;
+    let site = Site::new(&Options::default(), Backing::Ram, MIB, &[])?;
+    let (path, mut block) = (site.dir.join("trial"), [0; 4096]);
+    data::write_file(&path, MIB, 1)?;
+    site.open(&path)?.read_exact_at(&mut block, 4096)?;
+    ensure!(data::belongs(&block, 4096), "a direct read gave wrong bytes; do not use Byway here");
+    Ok("read a file directly, on a temporary volume".into())
+}
+
+fn cores() -> Result<String> {
+    match Machine::this().cores {
+        1 => bail!("the daemon polls on a core of its own; give this machine a second one"),
+        cores => Ok(format!("{cores} cores, one of them for the daemon while it is busy")),
+    }
+}
+
+fn huge_pages() -> Result<String> {
+    const SETTING: &str = "/sys/kernel/mm/transparent_hugepage/shmem_enabled";
+    let policy = setting(SETTING);
+    ensure!(!policy.is_empty(), "RAM-backed volumes need a kernel with transparent huge pages");
+    ensure!(
+        !policy.contains("[deny]"),
+        "denied to RAM-backed volumes; write `advise` to {SETTING}"
+    );
+    Ok("available to RAM-backed volumes".into())
+}
+
+fn daemon(socket: &Socket) -> Result<String> {
+    let status = socket.connect()?.status()?;
+    if let Some((dir, why)) =
+        status.volumes.iter().find_map(|v| Some((&v.dir, v.unsupported.as_ref()?)))
+    {
+        bail!("it runs, but no file in {dir:?} can be direct: {why}");
+    }
+    Ok(format!("process {} at {:?}", status.pid, socket.path()))
+}
+
+fn bpf_lsm() -> Result<String> {
+    let is_active = setting("/sys/kernel/security/lsm").split(',').any(|module| module == "bpf");
+    ensure!(is_active, "XFS with reflinks needs it; mount securityfs, and boot with bpf in `lsm=`");
+    Ok("listed; the guard for XFS with reflinks uses it".into())
+}
+
+fn vfio() -> Result<String> {
+    let groups = fs::read_dir("/sys/kernel/iommu_groups").map_or(0, Iterator::count);
+    ensure!(groups > 0, "a PCI drive needs an IOMMU; turn it on in the firmware and the kernel");
+    ensure!(Path::new("/dev/vfio/vfio").exists(), "a PCI drive needs it; run `modprobe vfio-pci`");
+    Ok(format!("{groups} IOMMU groups"))
+}

@@ -1,0 +1,121 @@
+//! The `byway` command. Each subcommand is a module with its `Args` and its `run`.
+
+/// `println!` that returns an error, where that would panic, once the reader has gone.
+macro_rules! say {
+    ($($text:tt)*) => {
+        std::io::Write::write_fmt(&mut std::io::stdout(), format_args!("{}\n", format_args!($($text)*)))
+    };
+}
+
+mod bench;
+mod daemon;
+mod demo;
+mod doctor;
+mod serve;
+mod size;
+mod status;
+mod volume;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use byway_benches::interrupt::Interrupted;
+use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
+
+/// Read and write ext4 and XFS files with no system call per I/O
+#[derive(Parser)]
+#[command(name = "byway", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show Byway at work on a temporary volume
+    Demo,
+    /// Check what this host offers, and say how to get what it lacks
+    Doctor(doctor::Args),
+    /// Make, remove, pause or resume a volume
+    #[command(subcommand)]
+    Volume(volume::Args),
+    /// Run the daemon, in the foreground
+    Serve(serve::Args),
+    /// Show the daemon's volumes, clients and files
+    Status(status::Args),
+    /// Measure Byway beside the kernel and SPDK
+    Bench(bench::Args),
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Demo => demo::run(),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Volume(args) => volume::run(args),
+        Command::Serve(args) => serve::run(args),
+        Command::Status(args) => status::run(args),
+        Command::Bench(args) => bench::run(args),
+    }
+}
+
+fn main() -> ExitCode {
+    byway_benches::child::play_role_if_asked(&[demo::CLIENT]);
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if is_mistake(&error) => return fail(2, &in_one_line(&error)),
+        Err(help) => help.exit(),
+    };
+    let Err(error) = run(cli.command) else { return ExitCode::SUCCESS };
+    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    // The statuses that a shell gives to a death by SIGPIPE and by SIGINT.
+    if kind == Some(io::ErrorKind::BrokenPipe) && error.chain().count() == 1 {
+        return ExitCode::from(141);
+    }
+    fail(if error.is::<Interrupted>() { 130 } else { 1 }, &format!("{error:#}"))
+}
+
+fn fail(status: u8, message: &str) -> ExitCode {
+    let _ = writeln!(io::stderr(), "byway: {}", printable(message));
+    ExitCode::from(status)
+}
+
+fn is_mistake(error: &clap::Error) -> bool {
+    error.use_stderr() && error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+}
+
+/// clap's message and tips, without its usage summary.
+fn in_one_line(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let paragraphs =
+        text.split("\n\n").filter(|p| !p.starts_with("Usage:") && !p.starts_with("For"));
+    let parts: Vec<String> =
+        paragraphs.map(|p| p.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    format!("{}; see --help", parts.join("; ").trim_start_matches("error: "))
+}
+
+/// Escapes what would move the cursor or reorder text, so that a file name cannot forge output.
+fn printable(text: &str) -> String {
+    let is_plain = |c: char| "\\'\"".contains(c) || format!("a{c}").escape_debug().count() == 2;
+    text.chars()
+        .map(|c| if is_plain(c) { c.into() } else { c.escape_debug().to_string() })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_arguments_are_consistent() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn control_characters_are_escaped_and_the_rest_is_kept() {
+        assert_eq!(printable("a\n\x1b[2J\u{202e}"), r"a\n\u{1b}[2J\u{202e}");
+        assert_eq!(printable("\"nai\u{308}ve\" 文件"), "\"nai\u{308}ve\" 文件");
+    }
+}

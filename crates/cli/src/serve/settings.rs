@@ -1,0 +1,135 @@
+//! The daemon's settings, each declared once as both an option and a key of the TOML file.
+
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow};
+use serde::de::{Deserialize, Deserializer, Error};
+use tracing::level_filters::LevelFilter;
+
+use super::Setup;
+use crate::size;
+
+#[derive(clap::Args, serde::Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Settings {
+    /// Folders on ext4 or XFS; only the files under them can be direct
+    #[arg(value_name = "DIR")]
+    #[serde(default)]
+    dirs: Vec<PathBuf>,
+    /// Where to listen [default: $BYWAY_SOCKET, or /run/byway/byway.sock]
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+    /// Who may connect, as for chmod; clients reach only the files they can open [default: 666, or
+    /// 660 with a group]
+    #[arg(long, value_name = "MODE")]
+    socket_mode: Option<Mode>,
+    /// The socket's group, by name or number
+    #[arg(long, value_name = "GROUP")]
+    socket_group: Option<Group>,
+    /// Threads that serve queues; each takes a core while it has work [default: 1]
+    #[arg(long, value_name = "N")]
+    pollers: Option<NonZeroUsize>,
+    /// The most connections for one user
+    #[arg(long, value_name = "N")]
+    max_connections: Option<NonZeroU64>,
+    /// The most open files for one user
+    #[arg(long, value_name = "N")]
+    max_files: Option<NonZeroU64>,
+    /// The most queues for one user
+    #[arg(long, value_name = "N")]
+    max_queues: Option<NonZeroU64>,
+    /// The most DMA memory for one user, such as 4G
+    #[arg(long, value_name = "SIZE")]
+    max_dma: Option<Bytes>,
+    /// off, error, warn, info, debug or trace [default: info]
+    #[arg(long, value_name = "LEVEL")]
+    log_level: Option<Level>,
+}
+
+impl Settings {
+    /// Reads a TOML file, whose relative paths start from its own folder.
+    pub fn read(path: &Path) -> Result<Self> {
+        let text =
+            std::fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?;
+        let mut settings: Self = toml::from_str(&text).map_err(|error| {
+            let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+            let line = 1 + before.filter(|&byte| byte == b'\n').count();
+            anyhow!("{path:?}, line {line}: {}", error.message().trim().replace('\n', "; "))
+        })?;
+        let folder = path.parent().unwrap_or(path);
+        let paths = settings.dirs.iter_mut().chain(&mut settings.socket);
+        paths.for_each(|path| *path = folder.join(&*path));
+        Ok(settings)
+    }
+
+    /// Overrides what is set here, and leaves the rest.
+    pub(super) fn apply(self, setup: &mut Setup) {
+        fn set<T>(place: &mut T, value: Option<T>) {
+            value.into_iter().for_each(|value| *place = value);
+        }
+        let config = &mut setup.config;
+        set(&mut config.dirs, Some(self.dirs).filter(|dirs| !dirs.is_empty()));
+        set(&mut config.socket, self.socket);
+        if let Some(Group(id)) = self.socket_group {
+            setup.socket_group = Some(id);
+            // A group would mean nothing on a socket that is open to all.
+            config.socket_mode &= 0o770;
+        }
+        set(&mut config.socket_mode, self.socket_mode.map(|mode| mode.0));
+        set(&mut config.pollers, self.pollers);
+        set(&mut config.limits.connections, self.max_connections.map(u64::from));
+        set(&mut config.limits.files, self.max_files.map(u64::from));
+        set(&mut config.limits.queues, self.max_queues.map(u64::from));
+        set(&mut config.limits.dma_bytes, self.max_dma.map(|bytes| bytes.0));
+        set(&mut setup.log_level, self.log_level.map(|level| level.0));
+    }
+}
+
+/// Declares a value that is parsed from an option's text, or from a TOML string or number.
+macro_rules! parsed {
+    ($name:ident($inner:ty), $parse:expr) => {
+        #[derive(Clone)]
+        struct $name($inner);
+
+        impl FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                $parse(text).map(Self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                match toml::Value::deserialize(from)? {
+                    toml::Value::String(text) => text.parse(),
+                    toml::Value::Integer(number) => number.to_string().parse(),
+                    _ => Err("expected a string or a whole number".into()),
+                }
+                .map_err(Error::custom)
+            }
+        }
+    };
+}
+
+parsed!(Bytes(u64), size::parse);
+parsed!(Group(u32), group);
+parsed!(Level(LevelFilter), |text: &str| text.parse().map_err(|error| format!("{error}")));
+parsed!(Mode(u32), mode);
+
+fn group(name: &str) -> Result<u32, String> {
+    let named = || Some(nix::unistd::Group::from_name(name).ok()??.gid.as_raw());
+    name.parse()
+        .ok()
+        .or_else(named)
+        .ok_or_else(|| format!("no group {name:?}; `groupadd` makes one"))
+}
+
+/// Connecting takes write permission, so an owner without it marks a mistake: TOML's `0o660`
+/// arrives here as 432.
+fn mode(text: &str) -> Result<u32, String> {
+    let mode = u32::from_str_radix(text, 8).ok().filter(|mode| (0o600..=0o777).contains(mode));
+    mode.ok_or_else(|| "write an octal mode from 600 to 777, such as 660".into())
+}

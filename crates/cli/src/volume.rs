@@ -1,0 +1,106 @@
+//! `byway volume`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use byway_benches::interrupt;
+use byway_kernel_shim::volume::{self, FileSystem, Spec};
+
+use crate::daemon::Socket;
+use crate::size;
+
+#[derive(clap::Subcommand)]
+pub enum Args {
+    /// Make a volume and mount it, or mount an image made earlier
+    Create(Create),
+    /// Unmount a volume that `create` made. One in RAM loses its files; an image is kept
+    Destroy {
+        /// Where it is mounted
+        dir: PathBuf,
+    },
+    /// Put a served volume's files on the kernel route, as before `fsfreeze` or a snapshot
+    Pause(Served),
+    /// Let a paused volume's files be direct again
+    Resume(Served),
+}
+
+#[derive(clap::Args)]
+pub struct Create {
+    /// Where to mount it: a new or empty folder
+    dir: PathBuf,
+    /// Its size, such as 512M or 2G; an existing image needs none
+    #[arg(long, value_parser = size::parse::<u64>)]
+    size: Option<u64>,
+    /// Keep it in this file; without one it lives in RAM
+    #[arg(long, value_name = "FILE")]
+    image: Option<PathBuf>,
+    /// Its file system [default: ext4]
+    #[arg(long, value_name = "ext4|xfs")]
+    fs: Option<FileSystem>,
+    /// The file system's block size
+    #[arg(long, value_name = "SIZE", default_value = "4K", value_parser = size::parse::<u32>)]
+    block_size: u32,
+    /// The loop device's sector size
+    #[arg(long, value_name = "SIZE", default_value = "512", value_parser = size::parse::<u32>)]
+    sector_size: u32,
+}
+
+#[derive(clap::Args)]
+pub struct Served {
+    /// A folder that the daemon serves
+    dir: PathBuf,
+    #[command(flatten)]
+    socket: Socket,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    // Ctrl-C must not leave half a volume.
+    if matches!(args, Args::Create(_) | Args::Destroy { .. }) {
+        interrupt::catch()?;
+    }
+    match args {
+        Args::Create(args) => create(args),
+        Args::Destroy { dir } => destroy(&dir),
+        Args::Pause(Served { dir, socket }) => {
+            socket.connect()?.pause(&dir).with_context(|| format!("cannot pause {dir:?}"))?;
+            Ok(say!("Paused {dir:?}: its files take the kernel route until it is resumed.")?)
+        }
+        Args::Resume(Served { dir, socket }) => {
+            socket.connect()?.resume(&dir).with_context(|| format!("cannot resume {dir:?}"))?;
+            Ok(say!("Resumed {dir:?}.")?)
+        }
+    }
+}
+
+fn create(Create { dir, size, image, fs, block_size, sector_size }: Create) -> Result<()> {
+    let spec = Spec { size, image, file_system: fs, block_size, sector_size };
+    let made = volume::create(dir, &spec)?;
+    if let Err(interrupted) = interrupt::check() {
+        drop(volume::Scratch::from(made));
+        return Err(interrupted);
+    }
+    let (dir, image) = (&made.dir, &made.image);
+    let what = format!("{} {} volume", size::show(made.size), made.file_system);
+    match (made.in_ram, made.formatted) {
+        (true, _) => say!("Made a {what} at {dir:?}, in RAM: its files go with it, or on reboot."),
+        (false, true) => say!("Made a {what} at {dir:?}, kept in {image:?}."),
+        (false, false) => say!("Mounted the {what} in {image:?} at {dir:?}, with its files."),
+    }?;
+    Ok(())
+}
+
+fn destroy(dir: &Path) -> Result<()> {
+    let left = volume::destroy(dir)?;
+    match &left.image {
+        None => say!("Destroyed the volume at {dir:?}, and its files with it."),
+        Some(image) => say!(
+            "Unmounted {dir:?}. Its files stay in {image:?}: mount that again with \
+             `byway volume create DIR --image FILE`, or delete it."
+        ),
+    }?;
+    ensure!(
+        !left.still_in_use,
+        "its device is still held, by a daemon, a container or another mount; stop that to free it"
+    );
+    Ok(())
+}
