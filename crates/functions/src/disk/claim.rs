@@ -1,0 +1,83 @@
+//! One writer for each disk.
+//!
+//! A file lock needs a descriptor of the file, which would keep it off the direct route. So a claim is an
+//! abstract socket address that is derived from the file's folder and name. It ends with its process.
+//! A server listens there, and lends its disk to a command that connects for as long as it stays.
+
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use aws_lc_rs::digest;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use super::record::{about, file_name, folder};
+
+const LENT: u8 = 1;
+
+/// The sole right to change a disk's files.
+pub(crate) struct Claim(OwnedFd);
+
+fn address(path: &Path) -> io::Result<SocketAddrUnix> {
+    let folder = folder(path).metadata()?;
+    let identity =
+        [&folder.dev().to_le_bytes(), &folder.ino().to_le_bytes(), file_name(path).as_bytes()]
+            .concat();
+    let hash: String = digest::digest(&digest::SHA256, &identity)
+        .as_ref()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect();
+    Ok(SocketAddrUnix::new_abstract_name(format!("byway-disk-{hash}").as_bytes())?)
+}
+
+fn socket() -> io::Result<OwnedFd> {
+    Ok(rustix::net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?)
+}
+
+fn in_use(path: &Path) -> io::Error {
+    about(path, io::Error::new(io::ErrorKind::ResourceBusy, "the disk is in use"))
+}
+
+impl Claim {
+    /// Claims a disk that nobody is using.
+    pub fn take(path: &Path) -> io::Result<Self> {
+        let (socket, address) = (socket()?, address(path)?);
+        // A reader holds the claim for a moment, and so does a child between fork and exec.
+        for _ in 0..20 {
+            match rustix::net::bind(&socket, &address) {
+                Err(Errno::ADDRINUSE) => std::thread::sleep(Duration::from_millis(10)),
+                result => return Ok(result.map(|()| Self(socket))?),
+            }
+        }
+        Err(in_use(path))
+    }
+
+    /// Claims a disk, or borrows it from its server, whose guest waits meanwhile.
+    pub fn borrow(path: &Path) -> io::Result<Self> {
+        let mut server = UnixStream::from(socket()?);
+        if rustix::net::connect(&server, &address(path)?).is_err() {
+            return Self::take(path);
+        }
+        let mut answer = [0];
+        match server.read_exact(&mut answer) {
+            Ok(()) if answer == [LENT] => Ok(Self(server.into())),
+            _ => Err(in_use(path)),
+        }
+    }
+
+    /// Whether the disk goes back to a server when this is dropped.
+    pub fn is_borrowed(&self) -> bool {
+        rustix::net::getpeername(&self.0).is_ok()
+    }
+}

@@ -1,0 +1,35 @@
+//! Storage functions for Byway's disks: snapshots in qcow2, encryption in LUKS, and mirroring.
+//!
+//! A [`Disk`] is a file with its functions, open in this process:
+//!
+//! ```
+//! use byway_functions::{CreateOptions, Disk, DiskOptions, Format, Function};
+//!
+//! # let dir = tempfile::tempdir()?;
+//! # let path = dir.path().join("vm.qcow2");
+//! Disk::create(&path, 1 << 30, &CreateOptions { format: Format::Qcow2, ..Default::default() })?;
+//! let options = DiskOptions { writable: true, ..Default::default() };
+//! let mut disk = Disk::open(&byway::Runtime::local(), &path, &options)?;
+//! disk.write(b"before", 4096)?;
+//! disk.snapshot("monday")?;
+//! disk.write(b"after!", 4096)?;
+//! disk.flush()?;
+//! # std::io::Result::Ok(())
+//! ```
+//!
+//! [`Qcow2`], [`Crypt`], [`Mirror`], the [`Store`] and [`Nbd`] under them, and functions of your own all
+//! implement [`Function`], and stack in any order.
+
+mod crypt;
+mod disk;
+mod function;
+mod mirror;
+mod qcow2;
+mod store;
+
+pub use crypt::{Crypt, Layout, LuksOptions, Secret, VolumeKey};
+pub use disk::{CreateOptions, Disk, DiskOptions, Format, Info, mirroring, snapshots};
+pub use function::{Address, Extent, Function, Geometry, Place};
+pub use mirror::{Leg, Mirror, MirrorStatus, Nbd};
+pub use qcow2::{Backing, Qcow2};
+pub use store::Store;

@@ -1,0 +1,194 @@
+//! Legs that fail and come back, locally and over NBD.
+
+use std::process::Child;
+
+use byway::Runtime;
+use byway_functions::{Format, Function, Leg, Mirror, mirroring, snapshots};
+
+use crate::simulator::Machine;
+use crate::support::*;
+
+const REGION: u64 = 16 << 10;
+
+fn open(machine: &Machine) -> Mirror {
+    Mirror::open(machine.disk(0), Ok(machine.disk(1)), machine.disk(2)).unwrap()
+}
+
+fn in_step() -> (Machine, Vec<u8>) {
+    let model = Random(0).bytes(MIB);
+    let machine = Machine::with(vec![model.clone(), vec![0; MIB], Vec::new()]);
+    Mirror::create(&mut *machine.disk(2), MIB as u64, REGION).unwrap();
+    let mut mirror = open(&machine);
+    while mirror.background().unwrap() > 0 {}
+    mirror.close().unwrap();
+    (machine, model)
+}
+
+#[test]
+fn either_leg_can_fail_and_only_what_changed_is_copied_back() {
+    for leg in [Leg::Primary, Leg::Copy] {
+        let (machine, mut model) = in_step();
+        let mut mirror = open(&machine);
+        machine.state().media[leg as usize].broken = true;
+        model[100_000..100_100].fill(7);
+        mirror.write(&[7; 100], 100_000).unwrap();
+        mirror.flush().unwrap();
+        assert!(contents(&mut mirror) == model);
+        mirror.checkpoint().and_then(|()| mirror.checkpoint()).unwrap();
+        machine.cut_power(&mut Random(1));
+        let status = Mirror::status(machine.disk(2)).unwrap();
+        assert_eq!((status.behind, status.dirty_bytes), (Some(leg), REGION));
+
+        machine.state().media[leg as usize].broken = false;
+        machine.state().media[leg as usize].bytes_read = 0;
+        let mut mirror = open(&machine);
+        assert!(contents(&mut mirror) == model);
+        while mirror.background().unwrap() > 0 {}
+        assert_eq!(machine.state().media[leg as usize].bytes_read, REGION);
+        assert!(machine.state().media[..2].iter().all(|medium| medium.cached == model));
+        assert_eq!(Mirror::status(machine.disk(2)).unwrap().behind, None);
+    }
+}
+
+#[test]
+fn a_leg_that_is_behind_never_stands_in() {
+    let (machine, _) = in_step();
+    let mut mirror = open(&machine);
+    machine.state().media[0].broken = true;
+    mirror.write(&[7; 100], 0).unwrap();
+    machine.state().media[0].broken = false;
+    machine.state().media[1].broken = true;
+    assert_refused(mirror.read(&mut [0; 100], 0), "simulated");
+    assert_refused(mirror.write(&[8; 100], 0), "simulated");
+    assert_refused(
+        Mirror::open(machine.disk(0), Err(std::io::Error::other("gone")), machine.disk(2)),
+        "gone",
+    );
+}
+
+#[test]
+fn quiet_regions_become_clean_while_the_disk_is_open() {
+    let (machine, _) = in_step();
+    let mut mirror = open(&machine);
+    mirror.write(&[1], 0).unwrap();
+    mirror.checkpoint().unwrap();
+    assert!(mirror.withdraws());
+    mirror.write(&[1], 5 * REGION).unwrap();
+    mirror.checkpoint().unwrap();
+    assert_eq!(Mirror::status(machine.disk(2)).unwrap().dirty_bytes, REGION);
+}
+
+fn behind(folder: &Folder) -> Option<Leg> {
+    mirroring::status(&Runtime::local(), folder.path("disk")).unwrap().unwrap().1.behind
+}
+
+fn resynchronise(folder: &Folder) -> std::io::Result<()> {
+    mirroring::resynchronise(&Runtime::local(), folder.path("disk"), &mut |_, _| {})
+}
+
+fn add(folder: &Folder, target: &str, overwrite: bool) -> std::io::Result<()> {
+    mirroring::add(
+        &Runtime::local(),
+        folder.path("disk"),
+        None,
+        folder.path(target).to_str().unwrap(),
+        overwrite,
+    )
+}
+
+#[test]
+fn the_copy_of_an_encrypted_disk_is_a_luks_image_that_follows_a_revert() {
+    let folder = Folder::new();
+    folder.create("disk", Format::Qcow2Luks, MIB);
+    add(&folder, "copy", false).unwrap();
+    let mut model = folder.read("disk", Format::Qcow2Luks);
+    scribble(&mut folder.open("disk", Format::Qcow2Luks), &mut model, 1);
+    snapshots::create(folder.path("disk"), "a").unwrap();
+    resynchronise(&folder).unwrap();
+    let frozen = model.clone();
+    scribble(&mut folder.open("disk", Format::Qcow2Luks), &mut model, 2);
+    assert!(folder.read("copy", Format::Luks) == model);
+    snapshots::revert(folder.path("disk"), "a").unwrap();
+    assert_eq!(behind(&folder), Some(Leg::Copy));
+    resynchronise(&folder).unwrap();
+    assert!(folder.read("copy", Format::Luks) == frozen);
+}
+
+#[test]
+fn nothing_is_overwritten_or_trusted_by_mistake() {
+    let folder = Folder::new();
+    folder.create("disk", Format::Raw, MIB);
+    folder.put("copy", b"precious");
+    assert_refused(add(&folder, "copy", false), "holds data");
+    assert_refused(add(&folder, "disk", true), "own files");
+    assert_eq!(folder.get("copy"), b"precious");
+    add(&folder, "copy", true).unwrap();
+    resynchronise(&folder).unwrap();
+
+    folder.sh("mkdir twin; cp disk* twin");
+    folder.open("twin/disk", Format::Raw).write(b"twin", 0).unwrap();
+    assert!(folder.get("copy") == [0; MIB]);
+
+    if folder.path("copy").metadata().unwrap().created().is_ok() {
+        folder.sh("sleep 0.02; rm copy; truncate -s 1M copy");
+        assert_refused(resynchronise(&folder), "degraded");
+    }
+    mirroring::remove(folder.path("disk")).unwrap();
+    assert!(mirroring::status(&Runtime::local(), folder.path("disk")).unwrap().is_none());
+}
+
+struct Server(Child);
+
+impl Server {
+    fn start(folder: &Folder) -> Self {
+        let script =
+            "rm -f socket; exec qemu-nbd -t -e 4 -f raw -x 'my copy' -k \"$PWD/socket\" copy";
+        _ = std::fs::remove_file(folder.path("socket"));
+        let server =
+            Self(folder.command(script).stderr(std::process::Stdio::null()).spawn().unwrap());
+        let listening = (0..1000).any(|_| {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+            std::os::unix::net::UnixStream::connect(folder.path("socket")).is_ok()
+        });
+        assert!(listening);
+        server
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+#[test]
+fn an_nbd_server_can_die_and_catch_up() {
+    let Some(folder) = Folder::with(&["qemu-nbd"]) else { return };
+    let mut model = vec![0; 10 * MIB];
+    folder.create("disk", Format::Qcow2, model.len());
+    folder.put("copy", &model);
+    scribble(&mut folder.open("disk", Format::Qcow2), &mut model, 0);
+    let server = Server::start(&folder);
+    let add = |export| {
+        let uri = format!("nbd+unix:///{export}?socket={}", folder.path("socket").display());
+        mirroring::add(&Runtime::local(), folder.path("disk"), None, &uri, false)
+    };
+    assert_refused(add("other"), "export");
+    add("my%20copy").unwrap();
+    resynchronise(&folder).unwrap();
+
+    let mut disk = folder.open("disk", Format::Qcow2);
+    scribble(&mut disk, &mut model, 1);
+    assert!(folder.get("copy") == model);
+    drop(server);
+    scribble(&mut disk, &mut model, 2);
+    assert_eq!(behind(&folder), Some(Leg::Copy));
+    assert!(contents(&mut disk) == model);
+    drop(disk);
+    assert_refused(resynchronise(&folder), "degraded");
+
+    let _server = Server::start(&folder);
+    resynchronise(&folder).unwrap();
+    assert!(folder.get("copy") == model);
+    assert_eq!(behind(&folder), None);
+}

@@ -1,0 +1,234 @@
+//! Random work on each stack, cut short at a random step by a power cut or a killed process.
+
+use std::io;
+
+use byway_functions::{Backing, Crypt, Function, Layout, Mirror, Place, Qcow2, Secret, VolumeKey};
+use proptest::prelude::*;
+
+use crate::simulator::Machine;
+use crate::support::{Folder, Random, contents, seeded};
+
+const SECTORS: usize = 400;
+const SIZE: usize = SECTORS * 512;
+const IMAGE: usize = 0;
+const BASE: usize = 1;
+const COPY: usize = 2;
+const BITMAP: usize = 3;
+
+#[derive(Clone, Copy, Debug)]
+struct Shape {
+    cluster: Option<u64>,
+    backed: bool,
+    mirrored: bool,
+    encrypted: bool,
+}
+
+impl Shape {
+    fn machine(self, base: &[u8]) -> Machine {
+        let raw = if self.cluster.is_some() { 0 } else { SIZE };
+        let machine = Machine::with(vec![vec![0; raw], base.to_vec(), vec![0; SIZE], Vec::new()]);
+        if let Some(cluster) = self.cluster {
+            let backing = self.backed.then(|| Backing { path: "base".into(), qcow2: false });
+            Qcow2::create(&mut *machine.disk(IMAGE), SIZE as u64, cluster, backing.as_ref())
+                .unwrap();
+        }
+        Mirror::create(&mut *machine.disk(BITMAP), SIZE as u64, 8192).unwrap();
+        machine
+    }
+
+    fn image(self, machine: &Machine) -> io::Result<Box<dyn Function>> {
+        Ok(match self.cluster {
+            Some(_) => {
+                Box::new(Qcow2::open(machine.disk(IMAGE), true, |_| Ok(machine.disk(BASE)))?)
+            }
+            None => machine.disk(IMAGE),
+        })
+    }
+
+    fn open(self, machine: &Machine) -> io::Result<Box<dyn Function>> {
+        let mut disk = self.image(machine)?;
+        if self.mirrored {
+            disk = Box::new(Mirror::open(disk, Ok(machine.disk(COPY)), machine.disk(BITMAP))?);
+        }
+        if self.encrypted {
+            disk = Box::new(Crypt::new(
+                disk,
+                &VolumeKey { key: Secret::new(Random(2).bytes(64)), layout: Layout::default() },
+            )?);
+        }
+        Ok(disk)
+    }
+}
+
+/// For each sector, the values that it may have after a power cut, oldest first, and the first of
+/// those that it may have after a kill.
+struct Model(Vec<(Vec<Vec<u8>>, usize)>);
+
+impl Model {
+    fn write(&mut self, sector: usize, data: &[u8]) {
+        self.0[sector..]
+            .iter_mut()
+            .zip(data.chunks(512))
+            .for_each(|((values, _), value)| values.push(value.to_vec()));
+    }
+
+    fn commit(&mut self) {
+        self.0.iter_mut().for_each(|(values, committed)| *committed = values.len() - 1);
+    }
+
+    fn flush(&mut self) {
+        self.0.iter_mut().for_each(|(values, _)| _ = values.drain(..values.len() - 1));
+        self.commit();
+    }
+
+    fn recover(&mut self, found: &[u8], power_cut: bool) {
+        for (sector, ((values, committed), found)) in
+            self.0.iter_mut().zip(found.chunks(512)).enumerate()
+        {
+            let allowed = &values[if power_cut { 0 } else { *committed }..];
+            assert!(
+                allowed.iter().any(|value| value == found),
+                "sector {sector} holds what it should not"
+            );
+            values.push(found.to_vec());
+        }
+        self.commit();
+    }
+}
+
+/// Writes as the router does when the function has said where the sector is.
+fn write_past(
+    disk: &mut dyn Function,
+    machine: &Machine,
+    data: &[u8],
+    offset: u64,
+) -> io::Result<()> {
+    let Some(Place::Stored(extent)) = disk.locate(offset, 512) else {
+        return disk.write(data, offset);
+    };
+    if !extent.writable {
+        return disk.write(data, offset);
+    }
+    let mut stored = data.to_vec();
+    if extent.coded {
+        disk.encode(&mut stored, offset)?;
+    }
+    [Some(extent.at), extent.twin]
+        .iter()
+        .flatten()
+        .try_for_each(|at| machine.disk(at.file.into()).write(&stored, at.offset))
+}
+
+/// Works until the machine stops.
+fn work(shape: Shape, machine: &Machine, model: &mut Model, random: &mut Random) -> io::Result<()> {
+    let mut disk = shape.open(machine)?;
+    loop {
+        let count = 1 + random.below(24);
+        let sector = random.below(SECTORS - count + 1);
+        let (offset, data) = (sector as u64 * 512, random.bytes(count * 512));
+        match random.below(16) {
+            0 => disk.flush().map(|()| model.flush())?,
+            1 | 2 => disk.commit().map(|()| model.commit())?,
+            3 => disk.checkpoint()?,
+            4 => (0..count).try_for_each(|_| disk.background().map(drop))?,
+            5 => {
+                disk.close()?;
+                model.flush();
+                disk = shape.open(machine)?;
+            }
+            6 => {
+                model.write(sector, &vec![0; data.len()]);
+                disk.write_zeros(offset, data.len() as u64)?;
+            }
+            7 | 8 => {
+                model.write(sector, &data[..512]);
+                write_past(&mut *disk, machine, &data[..512], offset)?;
+            }
+            9 => {
+                let mut found = data;
+                disk.read(&mut found, offset)?;
+                assert!(
+                    found
+                        .chunks(512)
+                        .zip(&model.0[sector..])
+                        .all(|(found, (values, _))| found == values.last().unwrap())
+                );
+            }
+            _ => {
+                model.write(sector, &data);
+                disk.write(&data, offset)?;
+            }
+        }
+    }
+}
+
+fn survive(shape: Shape, seed: u64, mut inspect: impl FnMut(&Machine)) {
+    let mut random = Random(seed);
+    let base = random.bytes(SIZE - 3000);
+    let machine = shape.machine(&base);
+    let start = contents(&mut *shape.open(&machine).unwrap());
+    let mut model = Model(start.chunks(512).map(|sector| (vec![sector.to_vec()], 0)).collect());
+    for _ in 0..5 {
+        machine.state().fuse = Some(random.below(200) as u32);
+        assert!(
+            work(shape, &machine, &mut model, &mut random)
+                .unwrap_err()
+                .to_string()
+                .contains("simulated")
+        );
+        machine.state().fuse = None;
+        let power_cut = random.below(3) > 0;
+        if power_cut {
+            machine.cut_power(&mut random);
+        }
+        inspect(&machine);
+        model.recover(&contents(&mut *shape.open(&machine).unwrap()), power_cut);
+    }
+    let mut disk = shape.open(&machine).unwrap();
+    while disk.background().unwrap() > 0 {}
+    disk.close().unwrap();
+    assert!(machine.state().media[BASE].cached == base, "the snapshot changed");
+    if shape.mirrored {
+        assert!(
+            contents(&mut *shape.image(&machine).unwrap()) == contents(&mut *machine.disk(COPY)),
+            "the legs differ"
+        );
+        let status = Mirror::status(machine.disk(BITMAP)).unwrap();
+        assert_eq!((status.behind, status.dirty_bytes), (None, 0));
+    }
+}
+
+fn shapes() -> impl Strategy<Value = Shape> {
+    let clusters = prop::sample::select(&[None, Some(512), Some(4096), Some(32768)][..]);
+    (clusters, any::<[bool; 3]>()).prop_map(|(cluster, [backed, mirrored, encrypted])| Shape {
+        cluster,
+        backed,
+        mirrored,
+        encrypted,
+    })
+}
+
+proptest! {
+    #![proptest_config(seeded(300))]
+
+    #[test]
+    fn flushed_writes_survive_snapshots_stay_and_legs_agree(shape in shapes(), seed: u64) {
+        survive(shape, seed, |_| {});
+    }
+}
+
+#[test]
+fn qemu_finds_no_corruption_after_a_power_cut() {
+    let Some(folder) = Folder::with(&["qemu-img"]) else { return };
+    folder.put("base", &[0; SIZE]);
+    for seed in 0..12 {
+        let shape = Shape { cluster: Some(512), backed: true, mirrored: false, encrypted: false };
+        survive(shape, seed, |machine| {
+            folder.put("image", &machine.state().media[IMAGE].cached);
+            // Status 3 means leaked clusters and nothing worse. Opening the image gives them back.
+            folder.sh("qemu-img check -f qcow2 image || [ $? = 3 ]");
+            drop(folder.open("image", byway_functions::Format::Qcow2));
+            folder.sh("qemu-img check -f qcow2 image");
+        });
+    }
+}
