@@ -6,15 +6,17 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use byway_nvme::memory::SharedMemory;
 use byway_nvme_emu::Medium;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags, fstat, major, minor};
+use rustix::io::{Errno, ReadWriteFlags};
 
 use crate::sys::fs::LoopInfo;
 
 const LOOP_SECTOR: u64 = 512;
 
-/// The medium for the block device `device`, which holds a file system of `block_size` blocks.
-pub fn open(device: u64, block_size: u64) -> io::Result<Medium> {
+/// The medium for the block device `device`, which holds `dir` in a file system of `block_size` blocks.
+pub fn open(dir: &OwnedFd, device: u64, block_size: u64) -> io::Result<Medium> {
     let sysfs = PathBuf::from(format!("/sys/dev/block/{}:{}", major(device), minor(device)));
     let uevent = fs::read_to_string(sysfs.join("uevent"))?;
     let name = uevent
@@ -34,10 +36,33 @@ pub fn open(device: u64, block_size: u64) -> io::Result<Medium> {
     // A read-only device refuses to be opened for writing, and its files cannot be either.
     let access = if number(&sysfs.join("ro")) == Some(1) { OFlags::RDONLY } else { OFlags::RDWR };
     let fd = rustix::fs::open(&node, access | OFlags::DIRECT | OFlags::CLOEXEC, Mode::empty())?;
+    if refuses_writes(dir, &fd, block_size as usize) == Some(true) {
+        return Err(io::Error::other("this kernel refuses writes to a mounted block device"));
+    }
     // Where the file system pins a page of the device's own cache, the kernel turns our write into
     // a buffered one, and would fill out part of a block with that page's stale bytes.
     let align = rustix::fs::ioctl_blksszget(&fd)? as usize;
     Ok(Medium::Block { fd, start: 0, align, write_align: block_size as usize })
+}
+
+/// Some kernels open a mounted device for writing, and then refuse every write. Only a real write
+/// tells, so this rewrites the one block of a file that has no name. `None` if there can be no such file.
+fn refuses_writes(dir: &OwnedFd, device: &OwnedFd, block_size: usize) -> Option<bool> {
+    let flags = OFlags::TMPFILE | OFlags::EXCL | OFlags::RDWR | OFlags::DIRECT | OFlags::CLOEXEC;
+    let (file, zeros) = (
+        rustix::fs::openat(dir, ".", flags, Mode::empty()).ok()?,
+        SharedMemory::private(block_size).ok()?,
+    );
+    zeros.view().write_to_file(&file, 0, ReadWriteFlags::empty()).ok()?;
+    byway_fmap::check_file(file.as_fd()).ok()?;
+    let block = byway_fmap::read_extents(file.as_fd(), 0..block_size as u64)
+        .ok()?
+        .pop()
+        .filter(|block| block.len == block_size as u64)?;
+    Some(
+        zeros.view().write_to_file(device, block.address, ReadWriteFlags::empty())
+            == Err(Errno::BUSY),
+    )
 }
 
 fn number(path: &Path) -> Option<u64> {

@@ -53,7 +53,7 @@ impl Volume {
         let block_size = rustix::fs::fstatvfs(dir)?.f_frsize;
         let medium = match refusal(dir, &file_system, &options)? {
             Some(reason) => Err(reason),
-            None => crate::medium::open(device, block_size)
+            None => crate::medium::open(dir, device, block_size)
                 .map_err(|error| format!("the volume's device cannot be used: {error}")),
         };
         let volume = Self {
