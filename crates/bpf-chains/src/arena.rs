@@ -79,6 +79,18 @@ impl Arena {
         self.highest_store = 0;
     }
 
+    /// Lays the arena out for another program, without allocating if it can. The context must be
+    /// zero, but for what [`Arena::reset`] clears.
+    pub(crate) fn reassign(&mut self, program: &Arc<Program>, context_bytes: usize) {
+        if program.layout.mask() != self.program.layout.mask() {
+            return *self = Self::new(program);
+        }
+        self.reset(context_bytes);
+        self.data_mut().fill(0);
+        self.program = program.clone();
+        self.data_mut().copy_from_slice(&program.layout.initial);
+    }
+
     /// Every index that `program` can form, and room for an access at the last.
     ///
     /// # Panics

@@ -65,6 +65,24 @@ pub enum Failure {
     Returned(i32),
 }
 
+impl Failure {
+    /// Packs the failure into a completion's result.
+    pub fn encode(self) -> u64 {
+        match self {
+            Self::Fault(Fault { kind, instruction }) => {
+                (kind as u64) << 32 | u64::from(instruction)
+            }
+            Self::Returned(value) => u64::from(value as u32),
+        }
+    }
+
+    /// The inverse of [`Failure::encode`].
+    pub fn decode(bits: u64) -> Self {
+        let fault = FaultKind::from_code((bits >> 32) as u8).map(|kind| kind.at(bits as u32));
+        fault.map_or(Self::Returned(bits as i32), Self::Fault)
+    }
+}
+
 /// What a chain needs after a hop.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
@@ -118,6 +136,16 @@ impl Chain {
     #[inline]
     pub fn program(&self) -> &Arc<Program> {
         self.arena.program()
+    }
+
+    /// Makes this a chain for `program`, which costs less than a new one.
+    #[inline]
+    pub fn assign(&mut self, program: &Arc<Program>) {
+        if !Arc::ptr_eq(self.program(), program) {
+            self.count = 0;
+            self.claim_data();
+            self.arena.reassign(program, offset_of!(Context, scratch) + self.input_len);
+        }
     }
 
     /// Whether a chain can start with this read and this much input.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use crate::chain::{Chain, Failure, INTERFACE, MAX_READ_BYTES, Read, SCRATCH_BYTES};
@@ -14,7 +14,7 @@ use crate::{Engine, Fault, Image, Invalid, Linked, Program, SourceLine};
 pub struct Function(Arc<Shared>);
 
 struct Shared {
-    id: u64,
+    id: u32,
     linked: Linked,
     program: Arc<Program>,
     /// What a return value other than 0 means, if that is known.
@@ -87,7 +87,7 @@ fn invalid(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Er
 
 impl Shared {
     fn link(object: &[u8]) -> io::Result<Self> {
-        static LINKED: AtomicU64 = AtomicU64::new(0);
+        static LINKED: AtomicU32 = AtomicU32::new(0);
         let linked = Linked::new(object, INTERFACE).map_err(invalid)?;
         let program = Program::validate(&linked.image, INTERFACE).map_err(|error| {
             let source = match error {
@@ -96,8 +96,9 @@ impl Shared {
             };
             invalid(describe(&linked.name, error, source))
         })?;
+        let id = LINKED.fetch_update(Relaxed, Relaxed, |id| id.checked_add(1));
         Ok(Self {
-            id: LINKED.fetch_add(1, Ordering::Relaxed),
+            id: id.map_err(|_| invalid("this process has linked too many functions"))?,
             linked,
             program,
             meaning: None,
@@ -143,8 +144,14 @@ impl Function {
 
     /// A number that no other function of this process has.
     #[inline]
-    pub fn id(&self) -> u64 {
+    pub fn id(&self) -> u32 {
         self.0.id
+    }
+
+    /// A test of whether any clone of the function is left, which does not keep it alive.
+    pub fn liveness(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+        let weak = Arc::downgrade(&self.0);
+        move || weak.strong_count() > 0
     }
 
     /// What a device needs to run the function, unless the kernel is to run it.

@@ -79,6 +79,17 @@ fn no_chain_sees_an_earlier_one() {
         assert!(!run(9000, &[255, 1], 4));
         assert!(!run(4, &[3], 4));
         assert!(!run(0, &[], 4));
+
+        // Nor a chain of another program, whose memory is laid out differently.
+        run(65536, &[1; 4096], 1 << 20);
+        let section = Section { size: 9000, data: vec![1; 9000], ..Section::default() };
+        let other = Image { code: vec![0x95], sections: vec![section] };
+        chain.assign(&Program::validate(&other, INTERFACE).unwrap());
+        chain.start(Read { offset: 0, len: 65536 }, 4096).unwrap().fill(1);
+        chain.buffer(0).fill(1);
+        chain.assign(&program);
+        chain.start(Read::default(), 0).unwrap();
+        assert_eq!(chain.finish(engine, |_, _| Ok(0)).unwrap(), Ok(&[0; 8][..]));
     }
 }
 
