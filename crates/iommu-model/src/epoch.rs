@@ -5,12 +5,12 @@
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicPtr, AtomicU64, fence};
 use std::time::Duration;
 
 use parking_lot::RwLock;
+
+use crate::sync::{Arc, AtomicPtr, AtomicU64, fence, sleep, spin_loop};
 
 /// A reader's count of guard starts and ends: odd inside a guard.
 #[derive(Debug, Default)]
@@ -42,7 +42,8 @@ impl Reader {
     #[inline]
     pub fn enter(&mut self) -> Guard<'_> {
         let epoch = &self.0.0;
-        epoch.store((epoch.load(Relaxed) + 2) | 1, Relaxed);
+        // Release, since `wait_for_guards` may see this store and never the last guard's end.
+        epoch.store((epoch.load(Relaxed) + 2) | 1, Release);
         // Pairs with the fence in `wait_for_guards`: it sees this guard, or we see its new pointer.
         fence(SeqCst);
         Guard(epoch)
@@ -81,8 +82,8 @@ fn wait_until(done: impl Fn() -> bool) {
     let mut round = 0u64;
     while !done() {
         match round.checked_sub(100) {
-            None => std::hint::spin_loop(),
-            Some(naps) => std::thread::sleep(Duration::from_micros((10 + naps).min(1000))),
+            None => spin_loop(),
+            Some(naps) => sleep(Duration::from_micros((10 + naps).min(1000))),
         }
         round += 1;
     }

@@ -10,6 +10,14 @@ mod epoch;
 mod table;
 mod windows;
 
+/// What invalidation is built from. The models compile it against loom's versions instead.
+mod sync {
+    pub use std::hint::spin_loop;
+    pub use std::sync::Arc;
+    pub use std::sync::atomic::{AtomicPtr, AtomicU64, fence};
+    pub use std::thread::sleep;
+}
+
 pub use dma::{DmaRegion, DmaSpace};
 pub use epoch::{Guard, Reader, Seen};
 pub use table::{BlockRange, Mapping, Table};

@@ -1,12 +1,12 @@
 //! One file's translation, shared by every client that has the file open.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use byway_fmap::Extents;
 
 use crate::DeviceId;
 use crate::epoch::{self, Guard, Seen, Slot};
+use crate::sync::Arc;
 
 /// Where a file's bytes are, at one moment.
 #[derive(Clone, Debug)]
