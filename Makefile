@@ -7,6 +7,7 @@ FEATURES ?=
 BUILD_PACKAGES := gcc libc6-dev
 DEMO_PACKAGES := $(BUILD_PACKAGES) e2fsprogs mount util-linux
 TEST_PACKAGES := $(DEMO_PACKAGES) xfsprogs
+TEST_PACKAGES += qemu-utils cryptsetup-bin
 TEST_PACKAGES += clang libclang-dev libelf-dev zlib1g-dev pkg-config
 TEST_PACKAGES += qemu-system-x86 busybox-static kmod xz-utils
 

@@ -11,6 +11,7 @@ mod bench;
 mod daemon;
 mod demo;
 mod doctor;
+mod image;
 mod serve;
 mod size;
 mod status;
@@ -44,6 +45,9 @@ enum Command {
     Serve(serve::Args),
     /// Show the daemon's volumes, clients and files
     Status(status::Args),
+    /// Make, inspect, snapshot, mirror or serve a virtual disk
+    #[command(subcommand)]
+    Disk(image::Args),
     /// Measure Byway beside the kernel and SPDK
     Bench(bench::Args),
 }
@@ -55,6 +59,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Volume(args) => volume::run(args),
         Command::Serve(args) => serve::run(args),
         Command::Status(args) => status::run(args),
+        Command::Disk(args) => image::run(args),
         Command::Bench(args) => bench::run(args),
     }
 }
