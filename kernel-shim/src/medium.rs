@@ -94,10 +94,12 @@ fn under_loop_device(device: &OwnedFd, sysfs: &Path, block_size: u64) -> Option<
         .ok()
         .filter(|_| info.is_direct())?;
     let status = rustix::fs::statx(&fd, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok()?;
-    let align = u64::from(status.stx_dio_offset_align.max(status.stx_dio_mem_align));
-    let usable = status.stx_dio_offset_align > 0
-        && start.is_multiple_of(align)
-        && block_size.is_multiple_of(align);
+    // FUSE and NFS state no alignment, but the loop device's own sectors must suit them.
+    let align = u64::from(match status.stx_dio_offset_align {
+        0 => rustix::fs::ioctl_blksszget(device).ok()?,
+        offsets => offsets.max(status.stx_dio_mem_align),
+    });
+    let usable = start.is_multiple_of(align) && block_size.is_multiple_of(align);
     usable.then_some(Medium::Block {
         fd,
         start,

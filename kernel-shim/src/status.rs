@@ -19,15 +19,16 @@ pub fn report(shared: &Shared, asker: Uid) -> Status {
         let (ops, opens) = (session.ops(), session.files());
         total.direct += ops.direct;
         total.kernel += ops.kernel;
-        // A connection that only asks questions has no controller, and is no client.
-        if let Some(client) =
-            session.client().filter(|_| asker.is_root() || asker == session.credentials.uid)
+        // A connection that only asks questions has no controller and no file, and is no client.
+        let client = session.client();
+        if (client.is_some() || !opens.is_empty())
+            && (asker.is_root() || asker == session.credentials.uid)
         {
             clients.push(ClientStatus {
                 pid: session.credentials.pid as u32,
                 uid: session.credentials.uid.as_raw(),
-                queues: client.queues(),
-                dma_bytes: client.dma_bytes(),
+                queues: client.map_or(0, |client| client.queues()),
+                dma_bytes: client.map_or(0, |client| client.dma_bytes()),
                 files: opens.len() as u64,
                 direct_ops: ops.direct,
                 kernel_ops: ops.kernel,
