@@ -1,0 +1,133 @@
+//! A process that opens files and applies operations to them on request.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail};
+use serde::{Deserialize, Serialize};
+
+use super::operation::{Handle, outcome};
+use super::{Channel, Child, Flags, Op, Outcome, Reply, Who, eventually, roles};
+
+roles![serve];
+
+/// What a client opens its files with.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Api {
+    Byway,
+    /// Plain system calls: an outsider, or the reference.
+    Std,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Request {
+    Open(PathBuf, Flags),
+    Apply(Op),
+    Close,
+}
+
+/// The test's side of a client. Its open files sit in numbered slots.
+pub struct Client(Child);
+
+impl Client {
+    pub fn spawn(api: Api, who: Who, socket: &Path) -> Result<Self> {
+        let mut child = Child::spawn(serve, who, socket)?;
+        child.send(&api)?;
+        child.recv::<()>()?;
+        Ok(Self(child))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.0.pid()
+    }
+
+    /// Closes what `slot` holds, then opens `path` into it.
+    pub fn try_open(&mut self, slot: usize, path: &Path, flags: Flags) -> Result<Outcome> {
+        self.0.send(&(slot, Request::Open(path.into(), flags)))?;
+        self.outcome()
+    }
+
+    pub fn open(&mut self, slot: usize, path: &Path, flags: Flags) -> Result<()> {
+        let outcome = self.try_open(slot, path, flags)?;
+        outcome.map(drop).map_err(|code| failure(&path, code))
+    }
+
+    /// Opens `path` and waits for the direct route.
+    pub fn open_direct(&mut self, slot: usize, path: &Path, flags: Flags) -> Result<()> {
+        self.open(slot, path, flags)?;
+        self.await_direct(slot)
+    }
+
+    pub fn await_direct(&mut self, slot: usize) -> Result<()> {
+        eventually("a client's file is direct", || {
+            Ok(self.apply(slot, Op::IsDirect)? == Reply::Number(1))
+        })
+    }
+
+    pub fn close(&mut self, slot: usize) -> Result<()> {
+        self.0.send(&(slot, Request::Close))?;
+        self.outcome().map(drop)
+    }
+
+    /// Starts an operation, whose result [`outcome`](Self::outcome) collects.
+    pub fn start(&mut self, slot: usize, op: Op) -> Result<()> {
+        self.0.send(&(slot, Request::Apply(op)))
+    }
+
+    pub fn outcome(&mut self) -> Result<Outcome> {
+        self.0.recv()
+    }
+
+    pub fn try_apply(&mut self, slot: usize, op: Op) -> Result<Outcome> {
+        self.start(slot, op)?;
+        self.outcome()
+    }
+
+    /// Applies an operation that must succeed.
+    pub fn apply(&mut self, slot: usize, op: Op) -> Result<Reply> {
+        let outcome = self.try_apply(slot, op.clone())?;
+        outcome.map_err(|code| failure(&op, code))
+    }
+
+    pub fn read_all(&mut self, slot: usize) -> Result<Vec<u8>> {
+        match self.apply(slot, Op::ReadAll)? {
+            Reply::Data(data) => Ok(data),
+            other => bail!("a read answered {other:?}"),
+        }
+    }
+}
+
+fn failure(what: &impl std::fmt::Debug, code: i32) -> anyhow::Error {
+    anyhow!("{what:?}: {}", io::Error::from_raw_os_error(code))
+}
+
+fn serve(parent: &mut Channel) -> Result<()> {
+    let runtime = match parent.recv()? {
+        Api::Byway => Some(byway::Runtime::new()?),
+        Api::Std => None,
+    };
+    parent.send(&())?;
+    let mut slots: HashMap<usize, Handle> = HashMap::new();
+    while let Ok((slot, request)) = parent.recv() {
+        let result = match request {
+            Request::Open(path, flags) => {
+                slots.remove(&slot);
+                Handle::open(runtime.as_ref(), &path, flags).map(|handle| {
+                    slots.insert(slot, handle);
+                    Reply::Done
+                })
+            }
+            Request::Apply(op) => match slots.get_mut(&slot) {
+                Some(handle) => handle.apply(&op),
+                None => Err(io::Error::from_raw_os_error(libc::EBADF)),
+            },
+            Request::Close => {
+                slots.remove(&slot);
+                Ok(Reply::Done)
+            }
+        };
+        parent.send(&outcome(result))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,190 @@
+//! Runs each test in a process of its own.
+//!
+//! With privilege, that process is the first of a new PID namespace and has a private mount
+//! namespace. However it ends, the kernel then kills its children and drops its mounts, and its
+//! loop devices detach themselves.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+use std::{env, fmt, thread};
+
+use anyhow::{Context, Result, bail};
+use libtest_mimic::{Arguments, Completion, Trial};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::process::{
+    Resource, Rlimit, Signal, getpid, getrlimit, set_parent_process_death_signal, setrlimit,
+};
+use rustix::thread::UnshareFlags;
+
+use super::{child, patience, property, sys};
+
+const RUN_TEST: &str = "--run-test";
+const SCRATCH: &str = "BYWAY_TEST_SCRATCH";
+const TIMEOUT: Duration = Duration::from_secs(180);
+
+pub struct Test {
+    pub path: &'static str,
+    pub run: fn() -> Result<()>,
+}
+inventory::collect!(Test);
+
+impl Test {
+    fn name(&self) -> &'static str {
+        self.path.trim_start_matches("system::")
+    }
+}
+
+/// Registers tests. `name(argument)` runs `name(argument())`, as the test `name::argument`.
+macro_rules! tests {
+    ($($name:ident $(($argument:ident))?),* $(,)?) => {$(
+        inventory::submit!($crate::support::runner::Test {
+            path: concat!(module_path!(), "::", stringify!($name) $(, "::", stringify!($argument))?),
+            run: || $name($($argument())?),
+        });
+    )*};
+}
+
+/// Registers functions that [`Child::spawn`](super::Child::spawn) may run in another process.
+macro_rules! roles {
+    ($($name:ident),* $(,)?) => {$(
+        inventory::submit!($crate::support::runner::Role {
+            path: concat!(module_path!(), "::", stringify!($name)),
+            run: $name,
+        });
+    )*};
+}
+pub(crate) use {roles, tests};
+
+pub struct Role {
+    pub path: &'static str,
+    pub run: fn(&mut child::Channel) -> Result<()>,
+}
+inventory::collect!(Role);
+
+#[derive(Debug)]
+pub(super) struct Skip(String);
+
+impl fmt::Display for Skip {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Skip {}
+
+/// The error that ends a test as skipped, for the reason given.
+pub fn skip<T>(reason: impl Into<String>) -> Result<T> {
+    Err(Skip(reason.into()).into())
+}
+
+/// This test's own folder on disk. Every user can enter it.
+pub fn scratch() -> &'static Path {
+    static PATH: OnceLock<PathBuf> = OnceLock::new();
+    PATH.get_or_init(|| env::var_os(SCRATCH).expect("set by the runner").into())
+}
+
+/// Whether this test got its namespaces, and so may mount.
+pub(super) fn is_confined() -> bool {
+    getpid().is_init()
+}
+
+pub fn main() -> ExitCode {
+    let arguments: Vec<String> = env::args().collect();
+    let result = match arguments.get(1).map(String::as_str) {
+        Some(RUN_TEST) => run_here(&arguments[2]),
+        Some(child::RUN_ROLE) => child::run_role(&arguments[2], &arguments[3]),
+        _ => return run_all(),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error:?}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run_all() -> ExitCode {
+    let arguments = Arguments::from_args();
+    let capture = !arguments.nocapture;
+    let mut names: Vec<_> = inventory::iter::<Test>().map(Test::name).collect();
+    names.sort_unstable();
+    let trial = |name: &'static str| {
+        Trial::ignorable_test(name, move || {
+            // A thread can start only one PID namespace, so each test takes a new thread.
+            let supervisor = thread::spawn(move || supervise(name, capture));
+            let result = supervisor.join().expect("the supervisor does not panic");
+            result.map_err(|error| format!("{error:#}").into())
+        })
+    };
+    libtest_mimic::run(&arguments, names.into_iter().map(trial).collect()).exit_code()
+}
+
+fn supervise(name: &str, capture: bool) -> Result<Completion> {
+    // /var/tmp is on a disk even where /tmp is not.
+    let scratch = tempfile::Builder::new()
+        .prefix("byway-test-")
+        .tempdir_in(env::var_os("TMPDIR").unwrap_or("/var/tmp".into()))?;
+    fs::set_permissions(&scratch, Permissions::from_mode(0o755))?;
+    let log_path = scratch.path().join("output.log");
+    let log = fs::File::create(&log_path)?;
+
+    let mut command = Command::new(env::current_exe()?);
+    command.args([RUN_TEST, name]).stdin(Stdio::null());
+    command.env(SCRATCH, scratch.path());
+    // No test may find a daemon that it did not start.
+    command.env("BYWAY_SOCKET", scratch.path().join("no-daemon.sock"));
+    command.env_remove("BYWAY_REQUIRE_DIRECT");
+    if capture {
+        command.stdout(log.try_clone()?).stderr(log);
+    }
+    // Without privilege this fails; the test finds itself unconfined and skips what needs root.
+    let _ = sys::unshare(UnshareFlags::NEWPID);
+    let mut process = command.spawn()?;
+
+    let output = || String::from_utf8_lossy(&fs::read(&log_path).unwrap_or_default()).into_owned();
+    let limit = patience(TIMEOUT) * property::time_factor();
+    let started = Instant::now();
+    let status = loop {
+        if let Some(status) = process.try_wait()? {
+            break status;
+        }
+        if started.elapsed() > limit {
+            process.kill()?;
+            bail!("timed out after {limit:?}\n{}", output());
+        }
+        thread::sleep(Duration::from_millis(10));
+    };
+    if !status.success() {
+        bail!("{status}\n{}", output());
+    }
+    Ok(match fs::read_to_string(scratch.path().join("skipped")) {
+        Ok(reason) => Completion::ignored_with(reason),
+        Err(_) => Completion::Completed,
+    })
+}
+
+fn run_here(name: &str) -> Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    if is_confined() {
+        confine().context("entering a private mount namespace")?;
+    }
+    let test = inventory::iter::<Test>().find(|test| test.name() == name);
+    (test.context("no such test")?.run)().or_else(|error| match error.downcast_ref::<Skip>() {
+        Some(Skip(reason)) => Ok(fs::write(scratch().join("skipped"), reason)?),
+        None => Err(error),
+    })
+}
+
+fn confine() -> Result<()> {
+    sys::unshare(UnshareFlags::NEWNS)?;
+    // Unmounts elsewhere still arrive, so this namespace keeps nobody's device busy.
+    mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+    Ok(mount("proc", "/proc", "proc", MountFlags::empty(), None)?)
+}
