@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use byway_nvme::memory::SharedMemory;
-use byway_nvme_emu::Medium;
+use byway_nvme_emu::{Medium, Shortcut};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags, fstat, major, minor};
 use rustix::io::{Errno, ReadWriteFlags};
 
@@ -36,13 +36,17 @@ pub fn open(dir: &OwnedFd, device: u64, block_size: u64) -> io::Result<Medium> {
     // A read-only device refuses to be opened for writing, and its files cannot be either.
     let access = if number(&sysfs.join("ro")) == Some(1) { OFlags::RDONLY } else { OFlags::RDWR };
     let fd = rustix::fs::open(&node, access | OFlags::DIRECT | OFlags::CLOEXEC, Mode::empty())?;
+    let align = rustix::fs::ioctl_blksszget(&fd)? as usize;
+    let shortcut = if access == OFlags::RDWR { Shortcut::find(device) } else { None };
+    if matches!(shortcut, Some(Shortcut::Pci(_))) {
+        return Ok(Medium::Block { fd, start: 0, align, write_align: align, shortcut });
+    }
     if refuses_writes(dir, &fd, block_size as usize) == Some(true) {
         return Err(io::Error::other("this kernel refuses writes to a mounted block device"));
     }
     // Where the file system pins a page of the device's own cache, the kernel turns our write into
     // a buffered one, and would fill out part of a block with that page's stale bytes.
-    let align = rustix::fs::ioctl_blksszget(&fd)? as usize;
-    Ok(Medium::Block { fd, start: 0, align, write_align: block_size as usize })
+    Ok(Medium::Block { fd, start: 0, align, write_align: block_size as usize, shortcut })
 }
 
 /// Some kernels open a mounted device for writing, and then refuse every write. Only a real write
@@ -105,5 +109,6 @@ fn under_loop_device(device: &OwnedFd, sysfs: &Path, block_size: u64) -> Option<
         start,
         align: align as usize,
         write_align: align as usize,
+        shortcut: None,
     })
 }

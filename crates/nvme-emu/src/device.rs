@@ -67,7 +67,7 @@ pub struct Hold {
 impl Device {
     /// Starts the pollers. The first medium is `DeviceId(1)`, the next `DeviceId(2)`, and so on.
     pub fn start(media: Vec<Medium>, pollers: NonZeroUsize) -> io::Result<Self> {
-        let uses_rings = media.iter().any(|medium| matches!(medium, Medium::Block { .. }));
+        let uses_rings = media.iter().any(Medium::uses_rings);
         let shared = Arc::new(Shared {
             iommu: Iommu::default(),
             media,
@@ -85,7 +85,10 @@ impl Device {
             .map(|index| Poller::new(index, &device.shared))
             .collect::<io::Result<Vec<_>>>()?;
         if uses_rings {
-            device.registry = Some(Registry::new(pollers.iter().map(Poller::ring))?);
+            device.registry = Some(Registry::new(
+                pollers.iter().map(Poller::ring),
+                pollers.iter().flat_map(|poller| poller.channels().rings()),
+            )?);
         }
         for poller in pollers {
             device.pollers.push(poller.mailbox());
@@ -130,8 +133,7 @@ impl Device {
 
     /// Holds a leased file on `device`. Take the hold before publishing the file's table.
     pub fn hold(&self, device: DeviceId, file: BorrowedFd<'_>) -> io::Result<Hold> {
-        // A poller's copies end with its thread, before the process's descriptors are closed.
-        let in_rings = matches!(self.shared.medium(device), Some(Medium::Block { .. }));
+        let in_rings = self.shared.medium(device).is_some_and(Medium::uses_rings);
         let registration =
             self.registry.as_ref().filter(|_| in_rings).map(|registry| registry.file(file));
         Ok(Hold { _registration: registration.transpose()? })

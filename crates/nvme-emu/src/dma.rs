@@ -8,6 +8,7 @@ use byway_nvme::memory::{SharedMemory, Span, View};
 use rustix::io::Errno;
 
 use crate::poller::Registration;
+use crate::shortcut::DriveAddresses;
 use crate::sigbus::Guarded;
 use crate::{Budgets, Claim, Device};
 
@@ -21,6 +22,7 @@ pub struct ClientMemory {
     pub mapping: Guarded,
     /// Its place among the block medium's registered buffers, if it has one.
     pub registered: Option<Registration>,
+    pub on_drives: DriveAddresses,
     _claims: [Claim; 2],
 }
 
@@ -50,7 +52,13 @@ impl ClientMemory {
         let memory =
             memory.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::NOMEM))?;
         let registered = device.register_buffer(&memory);
-        Ok(Self { mapping: Guarded::new(memory).ok_or(Errno::NOMEM)?, registered, _claims: claims })
+        let on_drives = DriveAddresses::map(&device.shared.media, &memory, fd, offset);
+        Ok(Self {
+            mapping: Guarded::new(memory).ok_or(Errno::NOMEM)?,
+            registered,
+            on_drives,
+            _claims: claims,
+        })
     }
 }
 

@@ -17,8 +17,10 @@ mod failure;
 mod file;
 mod interrupt;
 mod medium;
+pub mod pci;
 mod poller;
 mod request;
+mod shortcut;
 mod sigbus;
 mod workers;
 
@@ -28,3 +30,4 @@ pub use controller::Controller;
 pub use device::{Device, Hold, spawn_vital};
 pub use file::{FileOp, FileState, KernelFile, Served};
 pub use medium::Medium;
+pub use shortcut::{Namespace, Shortcut};

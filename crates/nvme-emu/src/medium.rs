@@ -5,6 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use byway_nvme::memory::SharedMemory;
 
+use crate::Shortcut;
+
 /// A file system's device, addressed in bytes from the start of that device.
 #[derive(Debug)]
 pub enum Medium {
@@ -21,6 +23,8 @@ pub enum Medium {
         align: usize,
         /// The alignment that writes are given: a multiple of `align`, at most a block.
         write_align: usize,
+        /// A quicker way to the same blocks.
+        shortcut: Option<Shortcut>,
     },
 }
 
@@ -36,7 +40,17 @@ impl Medium {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Memory(_) => "memory",
-            Self::Block { .. } => "block",
+            Self::Block { .. } => self.shortcut().map_or("block", Shortcut::name),
         }
+    }
+
+    pub(crate) fn shortcut(&self) -> Option<&Shortcut> {
+        if let Self::Block { shortcut, .. } = self { shortcut.as_ref() } else { None }
+    }
+
+    /// Whether writes go through io_uring, and so may land after this process has died. A poller's
+    /// copies end with its thread, and a PCI drive's holder ends a dead daemon's commands.
+    pub(crate) fn uses_rings(&self) -> bool {
+        matches!(self, Self::Block { shortcut: None | Some(Shortcut::Passthrough(_)), .. })
     }
 }

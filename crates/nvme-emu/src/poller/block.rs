@@ -1,4 +1,4 @@
-//! The block medium: `O_DIRECT` I/O through the poller's ring.
+//! The block medium: `O_DIRECT` I/O through the poller's ring, or through a shortcut.
 //!
 //! Whole sectors move straight to and from the client's buffers. Anything else goes through a
 //! bounce buffer, and a write of part of a sector reads that sector first.
@@ -21,10 +21,11 @@ use super::engine::{Admitted, Step};
 use super::uring::{Ring, Tag};
 use crate::Medium;
 use crate::data::Data;
-use crate::dma::{PinnedSegment, copy_segments};
+use crate::dma::{ClientMemory, PinnedSegment, copy_segments};
 use crate::failure::{Failure, Outcome};
 use crate::file::Window;
 use crate::request::{Op, Request};
+use crate::shortcut::Channels;
 
 /// Limits on what is in flight, which bound both memory and the wait of a revocation.
 const MAX_OPERATIONS: usize = 1024;
@@ -49,6 +50,8 @@ pub struct Transfer {
     /// Makes the table's withdrawal wait. A flush touches no block, and holds none.
     table: Option<Arc<Table>>,
     fd: Fd,
+    /// The medium's place among the [`Channels`], while its shortcut is used instead of `fd`.
+    channel: Option<usize>,
     start: u64,
     align: usize,
     /// The sectors that it touches, as ranges of the medium and as one range of the file.
@@ -64,7 +67,7 @@ pub struct Transfer {
 
 impl Transfer {
     fn new(admitted: &Admitted<'_>, medium: &Medium) -> Self {
-        let Medium::Block { ref fd, start, align, write_align } = *medium else {
+        let Medium::Block { ref fd, start, align, write_align, ref shortcut } = *medium else {
             unreachable!("not a block medium")
         };
         Self {
@@ -73,6 +76,7 @@ impl Transfer {
             window: admitted.window.pin(),
             table: None,
             fd: Fd(fd.as_raw_fd()),
+            channel: shortcut.as_ref().map(|_| admitted.request.device.0 as usize - 1),
             start,
             align: if admitted.request.op == Op::Write { write_align } else { align },
             ranges: Vec::new(),
@@ -140,25 +144,33 @@ impl Transfer {
     }
 
     /// Queues the requests of the present stage.
-    fn submit(&mut self, ring: &mut Ring, key: usize) {
+    fn submit(&mut self, ring: &mut Ring, channels: &mut Channels, key: usize) {
         let (fd, key, mut pending) = (self.fd, key as u32, 0);
-        let mut push = |write: bool, address: u64, view: View<'_>, registered: Option<u32>| {
-            let (offset, start, len) = (self.start + address, view.as_ptr(), view.len() as u32);
-            let entry = match (write, registered) {
-                (false, None) => opcode::Read::new(fd, start, len).offset(offset).build(),
-                (true, None) => opcode::Write::new(fd, start, len).offset(offset).build(),
-                (false, Some(index)) => {
-                    opcode::ReadFixed::new(fd, start, len, index as u16).offset(offset).build()
+        let mut push =
+            |write: bool, address: u64, view: View<'_>, owner: Option<&Arc<ClientMemory>>| {
+                let (offset, start, len) = (self.start + address, view.as_ptr(), view.len() as u32);
+                if let Some(medium) = self.channel {
+                    let memory = (view, owner.map(|owner| &owner.on_drives));
+                    // SAFETY: the transfer keeps the view's memory until `pending` is back at zero.
+                    pending += unsafe { channels.push(medium, write, offset, memory, key) };
+                    return;
                 }
-                (true, Some(index)) => {
-                    opcode::WriteFixed::new(fd, start, len, index as u16).offset(offset).build()
-                }
+                let registered = owner.and_then(|owner| Some(owner.registered.as_ref()?.index));
+                let entry = match (write, registered) {
+                    (false, None) => opcode::Read::new(fd, start, len).offset(offset).build(),
+                    (true, None) => opcode::Write::new(fd, start, len).offset(offset).build(),
+                    (false, Some(index)) => {
+                        opcode::ReadFixed::new(fd, start, len, index as u16).offset(offset).build()
+                    }
+                    (true, Some(index)) => {
+                        opcode::WriteFixed::new(fd, start, len, index as u16).offset(offset).build()
+                    }
+                };
+                // SAFETY: the view is in this transfer's bounce buffer or pinned segments, which it keeps
+                // until `pending` is back at zero. The medium's descriptor outlives the pollers.
+                unsafe { ring.push(entry, Tag::Block { key, len }) };
+                pending += 1;
             };
-            // SAFETY: the view is in this transfer's bounce buffer or pinned segments, which it keeps
-            // until `pending` is back at zero. The medium's descriptor outlives the pollers.
-            unsafe { ring.push(entry, Tag::Block { key, len }) };
-            pending += 1;
-        };
         match (self.stage, &self.bounce) {
             (Stage::Edges, Some(bounce)) => {
                 let (first, last, align) =
@@ -178,7 +190,7 @@ impl Transfer {
                 let theirs = self
                     .buffer
                     .iter()
-                    .map(|segment| (segment.view(), segment.region.memory.registered.as_ref()));
+                    .map(|segment| (segment.view(), Some(&segment.region.memory)));
                 let (mut buffers, mut buffer) = (ours.chain(theirs), (View::EMPTY, None));
                 for range in &self.ranges {
                     let mut done = 0;
@@ -187,11 +199,10 @@ impl Transfer {
                             buffer = buffers.next().expect("the buffer is as long as the transfer");
                         }
                         let len = buffer.0.len().min(range.len - done);
-                        let (piece, index) =
-                            (buffer.0.slice(0, len), buffer.1.map(|registered| registered.index));
+                        let piece = buffer.0.slice(0, len);
                         match range.address {
                             Some(address) => {
-                                push(self.is_write(), address + done as u64, piece, index)
+                                push(self.is_write(), address + done as u64, piece, buffer.1)
                             }
                             None => piece.zero(),
                         }
@@ -199,6 +210,9 @@ impl Transfer {
                         done += len;
                     }
                 }
+            }
+            (Stage::Flush, _) if self.channel.is_some_and(|medium| channels.flush(medium, key)) => {
+                pending = 1
             }
             (Stage::Flush, _) => {
                 // SAFETY: it names no memory, and the medium's descriptor outlives the pollers.
@@ -245,14 +259,15 @@ impl Transfer {
 /// A poller's ring, and its operations in flight.
 pub struct BlockIo {
     pub ring: Ring,
+    pub channels: Channels,
     transfers: Slab<Transfer>,
     bytes: usize,
     spare_bounces: Vec<SharedMemory>,
 }
 
 impl BlockIo {
-    pub fn new(ring: Ring) -> Self {
-        Self { ring, transfers: Slab::new(), bytes: 0, spare_bounces: Vec::new() }
+    pub fn new(ring: Ring, channels: Channels) -> Self {
+        Self { ring, channels, transfers: Slab::new(), bytes: 0, spare_bounces: Vec::new() }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -290,7 +305,7 @@ impl BlockIo {
         if prepared.is_err() {
             return Step::Done(self.finish(key, prepared).1);
         }
-        self.transfers[key].submit(&mut self.ring, key);
+        self.transfers[key].submit(&mut self.ring, &mut self.channels, key);
         self.settle(key).map_or(Step::Started, |(_, outcome)| Step::Done(outcome))
     }
 
@@ -315,8 +330,15 @@ impl BlockIo {
     fn settle(&mut self, key: usize) -> Option<(Ticket, Outcome)> {
         let transfer = &mut self.transfers[key];
         while transfer.pending == 0 {
+            // A second flush could succeed where the first has lost data.
+            let failed = transfer.error.is_some() && transfer.stage != Stage::Flush;
+            if failed && transfer.channel.take_if(|at| self.channels.lacks_retries(*at)).is_some() {
+                transfer.error = None;
+                transfer.submit(&mut self.ring, &mut self.channels, key);
+                continue;
+            }
             match transfer.advance() {
-                Ok(true) => transfer.submit(&mut self.ring, key),
+                Ok(true) => transfer.submit(&mut self.ring, &mut self.channels, key),
                 result => return Some(self.finish(key, result.map(drop))),
             }
         }

@@ -31,6 +31,7 @@ use self::uring::{Ring, Tag};
 use crate::Client;
 use crate::device::Shared;
 use crate::failure::Outcome;
+use crate::shortcut::Channels;
 
 const MAX_SPIN: Duration = Duration::from_micros(200);
 /// Rounds between looks at the clock.
@@ -39,6 +40,8 @@ const CLOCK_ROUNDS: u32 = 32;
 const PARK_AFTER: Duration = Duration::from_millis(1);
 /// The longest nap while there are lanes whose hosts never kick.
 const MAX_NAP: Duration = Duration::from_millis(4);
+/// How long to poll a drive that raises no interrupts before napping between looks.
+const DRIVE_SPIN: Duration = Duration::from_millis(1);
 
 /// The lanes of one poller.
 #[derive(Default)]
@@ -89,7 +92,7 @@ impl Poller {
             index,
             shared: Arc::clone(shared),
             mailbox: Arc::new(mailbox),
-            block: BlockIo::new(Ring::new()?),
+            block: BlockIo::new(Ring::new()?, Channels::new(&shared.media)?),
             jobs: 0,
         };
         Ok(Self {
@@ -104,6 +107,10 @@ impl Poller {
 
     pub fn ring(&self) -> &Ring {
         &self.engine.block.ring
+    }
+
+    pub fn channels(&self) -> &Channels {
+        &self.engine.block.channels
     }
 
     pub fn mailbox(&self) -> Arc<Mailbox> {
@@ -159,6 +166,9 @@ impl Poller {
                 lane.notify(&shared.interrupter);
             }
         }
+        if self.engine.block.channels.is_busy() {
+            worked |= self.poll_channels();
+        }
         self.engine.block.ring.submit();
         while let Some(completion) = self.engine.block.ring.pop() {
             worked = true;
@@ -173,13 +183,30 @@ impl Poller {
         worked
     }
 
+    #[inline(never)]
+    fn poll_channels(&mut self) -> bool {
+        let mut worked = false;
+        self.engine.block.channels.poll();
+        while let Some((key, succeeded)) = self.engine.block.channels.pop() {
+            worked = true;
+            self.on_block_result(key, 0, if succeeded { 0 } else { -libc::EIO });
+        }
+        worked
+    }
+
     fn sleep(&mut self, idle: Duration) {
+        let polls_drive = self.engine.block.channels.wakers().any(|waker| waker.is_none());
+        if polls_drive && idle < DRIVE_SPIN {
+            return;
+        }
         self.lanes.park(true);
         // A lane that would not park has just got work, or has a host that must be polled.
         if self.lanes.active.iter().any(|key| self.lanes.all[*key].1.ready(1) > 0) {
             return;
         }
-        let nap = (!self.lanes.active.is_empty()).then(|| (idle / 8).min(MAX_NAP));
+        let BlockIo { ring, channels, .. } = &mut self.engine.block;
+        channels.wakers().flatten().for_each(|other| ring.wake_on(other));
+        let nap = (polls_drive || !self.lanes.active.is_empty()).then(|| (idle / 8).min(MAX_NAP));
         self.engine.mailbox.sleep(|| self.engine.block.ring.wait(nap));
     }
 
@@ -187,14 +214,7 @@ impl Poller {
         let (tag, ring) = (Tag::of(completion), &mut self.engine.block.ring);
         let watch_ended = !cqueue::more(completion.flags());
         match tag {
-            Tag::Block { key, len } => {
-                if let Some((ticket, outcome)) =
-                    self.engine.block.on_completion(key as usize, len, completion.result())
-                {
-                    self.lanes.all[ticket.lane as usize].0.counters[self.engine.index].add_direct();
-                    self.complete(ticket, outcome);
-                }
-            }
+            Tag::Block { key, len } => self.on_block_result(key, len, completion.result()),
             Tag::Kick(pasid) => {
                 let Lanes { all, active, by_pasid } = &mut self.lanes;
                 let Some(keys) = by_pasid.get(&pasid) else { return };
@@ -207,6 +227,14 @@ impl Poller {
             }
             Tag::Mail if watch_ended => ring.watch(self.engine.mailbox.wake_fd(), tag),
             Tag::Mail | Tag::Unwatch => {}
+        }
+    }
+
+    fn on_block_result(&mut self, key: u32, len: u32, result: i32) {
+        if let Some((ticket, outcome)) = self.engine.block.on_completion(key as usize, len, result)
+        {
+            self.lanes.all[ticket.lane as usize].0.counters[self.engine.index].add_direct();
+            self.complete(ticket, outcome);
         }
     }
 

@@ -3,7 +3,7 @@
 #![allow(unsafe_code, reason = "io_uring's queues and buffer registration")]
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +13,8 @@ use io_uring::{IoUring, cqueue, opcode, squeue};
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
+
+use crate::shortcut::WideRing;
 
 /// The kernel's limits on a ring's tables.
 const MAX_BUFFERS: u32 = 1 << 14;
@@ -27,7 +29,7 @@ pub enum Tag {
     Kick(u64),
     /// A message in the mailbox.
     Mail,
-    /// The removal of a watch.
+    /// The removal of a watch, or the end of one that only had to wake the poller.
     Unwatch,
 }
 
@@ -92,6 +94,14 @@ impl Ring {
         self.submit();
     }
 
+    /// Ends the next [`wait`](Self::wait) once another ring of this poller's has a completion.
+    pub fn wake_on(&mut self, ring: RawFd) {
+        // SAFETY: it names no memory, and the poller keeps the other ring for as long as this one.
+        unsafe {
+            self.push(opcode::PollAdd::new(Fd(ring), libc::POLLIN as u32).build(), Tag::Unwatch)
+        };
+    }
+
     pub fn unwatch(&mut self, tag: Tag) {
         // SAFETY: it names neither memory nor a descriptor.
         unsafe { self.push(opcode::PollRemove::new(tag.encode()).build(), Tag::Unwatch) };
@@ -136,6 +146,8 @@ enum Table {
 /// The tables of all the pollers' rings, kept alike.
 pub struct Registry {
     rings: Vec<Arc<IoUring>>,
+    /// These hold the files too, but no buffers.
+    wide_rings: Vec<Arc<WideRing>>,
     in_use: [Mutex<Slab<()>>; 2],
 }
 
@@ -146,14 +158,21 @@ impl std::fmt::Debug for Registry {
 }
 
 impl Registry {
-    pub fn new<'r>(rings: impl Iterator<Item = &'r Ring>) -> io::Result<Arc<Self>> {
+    pub fn new<'r>(
+        rings: impl Iterator<Item = &'r Ring>,
+        wide_rings: impl Iterator<Item = &'r Arc<WideRing>>,
+    ) -> io::Result<Arc<Self>> {
         let rings: Vec<_> = rings.map(|ring| Arc::clone(&ring.ring)).collect();
         let files = getrlimit(Resource::Nofile).current.unwrap_or(MAX_FILES).min(MAX_FILES);
         for ring in &rings {
             ring.submitter().register_files_sparse(files as u32)?;
             ring.submitter().register_buffers_sparse(MAX_BUFFERS)?;
         }
-        Ok(Arc::new(Self { rings, in_use: Default::default() }))
+        let wide_rings: Vec<_> = wide_rings.cloned().collect();
+        for ring in &wide_rings {
+            ring.submitter().register_files_sparse(files as u32)?;
+        }
+        Ok(Arc::new(Self { rings, wide_rings, in_use: Default::default() }))
     }
 
     /// Makes every ring hold `file` open. A dead process's ring lets go only after its I/O ends.
@@ -176,9 +195,9 @@ impl Registry {
     }
 
     fn set_file(&self, index: u32, fd: i32) -> io::Result<()> {
-        self.rings
-            .iter()
-            .try_for_each(|ring| ring.submitter().register_files_update(index, &[fd]).map(drop))
+        let narrow = self.rings.iter().map(|ring| ring.submitter());
+        let mut rings = narrow.chain(self.wide_rings.iter().map(|ring| ring.submitter()));
+        rings.try_for_each(|ring| ring.register_files_update(index, &[fd]).map(drop))
     }
 
     fn set_buffer(&self, index: u32, start: *mut u8, len: usize) -> io::Result<()> {
