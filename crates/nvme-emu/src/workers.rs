@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use byway_nvme::memory::{SharedMemory, View};
-use byway_nvme::spec::Command;
+use byway_nvme::spec::{Command, Completion};
 use byway_nvme::vendor::APPEND_STARTED;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::io::Errno;
@@ -16,7 +16,7 @@ use crate::failure::Failure;
 use crate::file::Window;
 use crate::poller::{Mailbox, Message, Ticket};
 use crate::request::{Op, Request};
-use crate::{Client, FileOp, Served, spawn_vital};
+use crate::{Client, FileOp, Namespaces, Served, spawn_vital};
 
 const MAX_THREADS: usize = 512;
 /// Threads that one client's commands may occupy, so that its slow syncs delay no one else.
@@ -40,6 +40,9 @@ pub struct Job {
 impl Job {
     fn run(self) {
         let message = match self.execute().transpose() {
+            Some(outcome) if matches!(self.client.namespaces, Namespaces::Files) => {
+                Message::Done(Ticket { marks: Completion::KERNEL_ROUTE, ..self.ticket }, outcome)
+            }
             Some(outcome) => Message::Done(self.ticket, outcome),
             None => Message::Retry(self.ticket, self.command),
         };

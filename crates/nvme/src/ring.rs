@@ -248,7 +248,7 @@ impl DeviceCq {
             [result as u32, (result >> 32) as u32, u32::from(sq_id) << 16 | u32::from(sq_head)];
         self.ring.view().write(offset, &body);
         // Do Not Retry: the same command would fail the same way.
-        let dnr = u32::from(status != Status::SUCCESS) << 31;
+        let dnr = u32::from(status.0 & !Completion::KERNEL_ROUTE != 0) << 31;
         let tag =
             dnr | u32::from(status.0) << 17 | u32::from(self.tail.phase) << 16 | u32::from(cid);
         // Pairs with the load in `HostQueue::is_ready`.

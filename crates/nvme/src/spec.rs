@@ -138,6 +138,16 @@ pub struct Completion {
 }
 
 impl Completion {
+    /// The status field's More bit, which the controller of a client that opens files sets on each
+    /// command that went through the file system.
+    pub const KERNEL_ROUTE: u16 = 1 << 13;
+
+    /// Whether the status field has [`KERNEL_ROUTE`](Self::KERNEL_ROUTE).
+    #[inline]
+    pub fn took_kernel_route(&self) -> bool {
+        self.status_phase >> 1 & Self::KERNEL_ROUTE != 0
+    }
+
     /// The status code and its type.
     #[inline]
     pub fn status(&self) -> Status {

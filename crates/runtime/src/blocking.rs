@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use byway_nvme::host::iova;
 use byway_nvme::memory::{Span, View};
-use byway_nvme::spec::{Command, PAGE};
+use byway_nvme::spec::{Command, Completion, PAGE};
 use byway_nvme::vendor::{self, Handle};
 use parking_lot::Mutex;
 
@@ -28,19 +28,43 @@ pub struct Blocking {
     channel: Channel,
     buffer: Span,
     receipt: Span,
+    took_kernel_route: bool,
 }
 
 impl Blocking {
-    fn new(session: &Arc<Session>) -> io::Result<Self> {
+    pub fn new(session: &Arc<Session>) -> io::Result<Self> {
         let (channel, memory) = Channel::new(session, PIECES, BUFFER + PAGE)?;
-        Ok(Self { channel, buffer: memory.slice(0, BUFFER), receipt: memory.slice(BUFFER, 8) })
+        Ok(Self {
+            channel,
+            buffer: memory.slice(0, BUFFER),
+            receipt: memory.slice(BUFFER, 8),
+            took_kernel_route: false,
+        })
+    }
+
+    #[inline]
+    pub fn is_alive(&self) -> bool {
+        self.channel.session.is_alive()
+    }
+
+    /// Whether the last command to complete went through the file system.
+    #[inline]
+    pub fn took_kernel_route(&self) -> bool {
+        self.took_kernel_route
+    }
+
+    #[inline]
+    fn wait(&mut self) -> Result<Completion, Failure> {
+        let completion = self.channel.wait().ok_or(Failure::Gone)?;
+        self.took_kernel_route = completion.took_kernel_route();
+        Ok(completion)
     }
 
     /// Runs one command.
     #[inline]
     pub fn call(&mut self, command: &Command) -> Result<usize, Failure> {
         self.channel.push(command);
-        outcome(&self.channel.wait().ok_or(Failure::Gone)?)
+        outcome(&self.wait()?)
     }
 
     #[inline]
@@ -98,7 +122,7 @@ impl Blocking {
                 };
             }
             let Some(result) = results[taken % PIECES].take() else {
-                let completion = self.channel.wait().ok_or(Failure::Gone)?;
+                let completion = self.wait()?;
                 results[usize::from(completion.cid)] = Some(outcome(&completion));
                 continue;
             };
@@ -202,7 +226,7 @@ struct Loan {
 impl Loan {
     #[inline]
     fn usable(&mut self) -> Option<&mut Blocking> {
-        self.queue.as_mut().filter(|queue| queue.channel.session.is_alive())
+        self.queue.as_mut().filter(|queue| queue.is_alive())
     }
 }
 

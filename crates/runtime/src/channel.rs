@@ -11,6 +11,7 @@ use byway_nvme::spec::{Command, Completion, Status};
 use byway_nvme::spin::SpinBudget;
 use rustix::event::{EventfdFlags, eventfd};
 
+use crate::interpose::keep;
 use crate::session::Session;
 
 const MAX_SPIN: Duration = Duration::from_micros(200);
@@ -53,7 +54,7 @@ impl Channel {
     pub fn new(session: &Arc<Session>, depth: usize, extra: usize) -> io::Result<(Self, Span)> {
         // Twice the depth, so that the device seldom needs to look at the completion doorbell.
         let layout = QueueLayout::new((2 * depth).max(64) as u32);
-        let interrupt = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let interrupt = keep(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)?;
         let (queue, memory) = session.with_driver(|driver| {
             let memory = driver.link.allocate(layout.bytes() + extra)?;
             let queue = driver

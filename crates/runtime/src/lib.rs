@@ -24,6 +24,7 @@
 mod blocking;
 mod channel;
 mod file;
+pub mod interpose;
 mod options;
 mod queue;
 mod runtime;

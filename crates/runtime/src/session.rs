@@ -15,6 +15,7 @@ use byway_nvme::host::Driver;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::interpose::keep;
 use crate::sys::Owner;
 
 /// How long a daemon may take to greet us, and to answer anything else, before we do without it.
@@ -50,7 +51,7 @@ impl Session {
             serial: SERIAL.fetch_add(1, Relaxed) % 0xff_ffff + 1,
             owner: Owner::this_process(),
             devices: Vec::new(),
-            socket: UnixStream::connect(path)?,
+            socket: keep(UnixStream::connect(path)?)?,
             turn: Mutex::default(),
             driver: Mutex::default(),
             kick: OnceLock::new(),
@@ -133,6 +134,7 @@ impl Session {
     fn start_driver(&self) -> io::Result<Driver> {
         let fds = self.call(&Request::Controller, &[])?.1;
         let [socket, kick] = fds.try_into().map_err(|_| rustix::io::Errno::MFILE)?;
+        let (socket, kick) = (keep(socket)?, keep(kick)?);
         self.kick.get_or_init(|| kick);
         Driver::new(socket.into())
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Sender;
 
 use byway_nvme::ring::{BadDoorbell, DeviceCq, DeviceSq};
-use byway_nvme::spec::Command;
+use byway_nvme::spec::{Command, Status};
 use byway_nvme::wake::WakeFlags;
 
 use crate::Client;
@@ -21,6 +21,8 @@ pub struct Ticket {
     pub lane: u32,
     pub sq: u16,
     pub cid: u16,
+    /// Bits of the status field to set beside the status.
+    pub marks: u16,
 }
 
 /// A submission queue.
@@ -141,7 +143,7 @@ impl Lane {
         let command = sq.ring.take();
         sq.started += 1;
         self.cq.reserve();
-        (Ticket { lane: key as u32, sq: sq.ring.id(), cid: command.cid }, command)
+        (Ticket { lane: key as u32, sq: sq.ring.id(), cid: command.cid, marks: 0 }, command)
     }
 
     /// Posts a completion. The host may not notice before [`notify`](Self::notify).
@@ -153,7 +155,13 @@ impl Lane {
             .position(|sq| sq.ring.id() == ticket.sq)
             .expect("a queue outlives its commands");
         let (sq, (status, result)) = (&mut self.sqs[at], failure::encode(outcome));
-        self.cq.post(ticket.sq, sq.ring.head(), ticket.cid, status, result);
+        self.cq.post(
+            ticket.sq,
+            sq.ring.head(),
+            ticket.cid,
+            Status(status.0 | ticket.marks),
+            result,
+        );
         self.posted = true;
         sq.started -= 1;
         if sq.leaving.is_some() {

@@ -38,6 +38,68 @@ fn reopen(fd: BorrowedFd<'_>, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     })
 }
 
+/// A session's serial and a handle in one word, which is not zero, if they fit.
+pub fn pack(serial: u32, Handle { nsid, window }: Handle) -> Option<u64> {
+    let high = u64::from(serial) << NSID_BITS | u64::from(nsid);
+    (nsid < 1 << NSID_BITS).then_some(high << WINDOW_BITS | u64::from(window.0))
+}
+
+#[inline]
+pub fn unpack(packed: u64) -> (u32, Handle) {
+    let field = |shift: u32, bits: u32| (packed >> shift & ((1 << bits) - 1)) as u32;
+    let handle =
+        Handle { nsid: field(WINDOW_BITS, NSID_BITS), window: WindowId(field(0, WINDOW_BITS)) };
+    ((packed >> (WINDOW_BITS + NSID_BITS)) as u32, handle)
+}
+
+fn may_reopen(fd: BorrowedFd<'_>, flags: OFlags) -> bool {
+    let access = match flags & OFlags::ACCMODE {
+        OFlags::RDONLY => Access::READ_OK,
+        OFlags::WRONLY => Access::WRITE_OK,
+        _ => Access::READ_OK | Access::WRITE_OK,
+    };
+    rustix::fs::accessat(rustix::fs::CWD, proc_path(fd), access, AtFlags::EACCESS).is_ok()
+}
+
+/// What this process would lose by giving up its description of a file, if anything.
+pub fn objection(fd: BorrowedFd<'_>, flags: OFlags) -> Option<Reason> {
+    let cause = if sys::has_record_locks(fd) {
+        return Some(Reason::Locked);
+    } else if flags & OFlags::ACCMODE != OFlags::RDONLY
+        && getrlimit(Resource::Fsize).current.is_some()
+    {
+        "this process has a file size limit, which only the kernel enforces"
+    } else if !may_reopen(fd, flags) {
+        "this process could not open the file again if the daemon stopped"
+    } else {
+        return None;
+    };
+    Some(Reason::Unsupported(cause.into()))
+}
+
+/// A new description of a window's file, from the daemon if this process may no longer open it.
+pub fn reopen_remote(
+    session: &Session,
+    handle: Handle,
+    path: BorrowedFd<'_>,
+    flags: OFlags,
+) -> rustix::io::Result<OwnedFd> {
+    reopen(path, flags).or_else(|denied| {
+        let reply = session.call(&Request::Reopen(handle.window), &[]);
+        reply.ok().and_then(|(_, mut fds)| fds.pop()).ok_or(denied)
+    })
+}
+
+/// Closes a window. Whether or not the daemon answers, none of the window's commands can land
+/// after a write that this process now makes itself.
+pub fn close_remote(session: &Session, handle: Handle) {
+    if session.call(&Request::Close(handle.window), &[]).is_err() && session.owner.is_this_process()
+    {
+        session.end();
+        session.wait(None, None);
+    }
+}
+
 /// A file that the daemon serves. The process keeps only an `O_PATH` descriptor, which does not
 /// stop the daemon's lease.
 #[derive(Debug)]
@@ -111,11 +173,7 @@ impl Binding {
     /// The serial of the file's session, which is zero on the local route, and its handle there.
     #[inline]
     pub fn peek(&self) -> (u32, Handle) {
-        let packed = self.packed.load(Acquire);
-        let field = |shift: u32, bits: u32| (packed >> shift & ((1 << bits) - 1)) as u32;
-        let handle =
-            Handle { nsid: field(WINDOW_BITS, NSID_BITS), window: WindowId(field(0, WINDOW_BITS)) };
-        ((packed >> (WINDOW_BITS + NSID_BITS)) as u32, handle)
+        unpack(self.packed.load(Acquire))
     }
 
     /// Runs an operation by whichever route the file is on, and again by another if that one goes.
@@ -225,12 +283,7 @@ impl Binding {
 
     /// Whether this process could open the file again by itself, as it must if the daemon dies.
     pub fn may_reopen(&self, fd: BorrowedFd<'_>) -> bool {
-        let access = match self.flags & OFlags::ACCMODE {
-            OFlags::RDONLY => Access::READ_OK,
-            OFlags::WRONLY => Access::WRITE_OK,
-            _ => Access::READ_OK | Access::WRITE_OK,
-        };
-        rustix::fs::accessat(rustix::fs::CWD, proc_path(fd), access, AtFlags::EACCESS).is_ok()
+        may_reopen(fd, self.flags)
     }
 
     fn detach(
@@ -242,21 +295,9 @@ impl Binding {
         let file = match &*state {
             State::Local { file, .. } => Arc::clone(file),
             State::Remote(Remote { session, handle, path }) => {
-                let file = reopen(path.as_fd(), self.flags).or_else(|denied| {
-                    session
-                        .call(&Request::Reopen(handle.window), &[])
-                        .ok()
-                        .and_then(|(_, mut fds)| fds.pop())
-                        .ok_or(denied)
-                })?;
+                let file = reopen_remote(session, *handle, path.as_fd(), self.flags)?;
                 self.packed.store(0, Release);
-                // Either way, none of our commands can land after a write that we now make ourselves.
-                if session.call(&Request::Close(handle.window), &[]).is_err()
-                    && session.owner.is_this_process()
-                {
-                    session.end();
-                    session.wait(None, None);
-                }
+                close_remote(session, *handle);
                 Arc::new(file.into())
             }
         };
@@ -290,14 +331,12 @@ impl Binding {
                 .filter(|error| error.kind() == io::ErrorKind::QuotaExceeded)
                 .map_or(Ok(()), Err);
         };
-        let (session, Handle { nsid, window }) = (Arc::clone(&remote.session), remote.handle);
+        let (session, handle) = (Arc::clone(&remote.session), remote.handle);
         // This closes our description, so that the daemon can take its lease. An operation that is
         // still using it only delays that.
         *state = State::Remote(remote);
-        let _ = session.call(&Request::Attach(window), &[]);
-        let packed = (u64::from(session.serial) << NSID_BITS | u64::from(nsid)) << WINDOW_BITS
-            | u64::from(window.0);
-        self.packed.store(if nsid < 1 << NSID_BITS { packed } else { 0 }, Release);
+        let _ = session.call(&Request::Attach(handle.window), &[]);
+        self.packed.store(pack(session.serial, handle).unwrap_or(0), Release);
         Ok(())
     }
 
@@ -306,21 +345,10 @@ impl Binding {
         let fd = file.as_fd();
         let refusal = if !session.serves(self.device) {
             Reason::NotServed
-        } else if self.locked.load(Relaxed)
-            || self.lockers.load(Relaxed) > 0
-            || sys::has_record_locks(fd)
-        {
+        } else if self.locked.load(Relaxed) || self.lockers.load(Relaxed) > 0 {
             Reason::Locked
-        } else if self.flags & OFlags::ACCMODE != OFlags::RDONLY
-            && getrlimit(Resource::Fsize).current.is_some()
-        {
-            Reason::Unsupported(
-                "this process has a file size limit, which only the kernel enforces".into(),
-            )
-        } else if !self.may_reopen(fd) {
-            Reason::Unsupported(
-                "this process could not open the file again if the daemon stopped".into(),
-            )
+        } else if let Some(reason) = objection(fd, self.flags) {
+            reason
         } else {
             let path = Arc::new(reopen(fd, OFlags::PATH)?.into());
             return match session.call(&Request::Open, &[fd])?.0 {

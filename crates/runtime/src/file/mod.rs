@@ -1,6 +1,6 @@
 //! An open file, with the methods of [`std::fs::File`].
 
-mod binding;
+pub(crate) mod binding;
 mod transfer;
 
 use std::fs::{self, FileTimes, Metadata, Permissions, TryLockError};
