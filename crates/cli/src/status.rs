@@ -16,8 +16,6 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let mut status = args.socket.connect()?.status()?;
-    // This command's own connection is of no interest.
-    status.clients.retain(|client| client.pid != std::process::id());
     if args.json {
         return Ok(say!("{}", serde_json::to_string_pretty(&status)?)?);
     }
