@@ -1,14 +1,10 @@
-//! What the hardware allows.
+//! How far apart the cores are. No device on another core can answer sooner than a word can go
+//! there and back, and in a virtual machine that time changes as the host moves the cores about.
 
-use std::hint::spin_loop;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use anyhow::ensure;
-
-use crate::{Cell, Machine, Skip, Suite, median};
-
-const TRIPS: u64 = 20_000;
+const TRIPS: u64 = 1000;
 
 /// Alone in its pair of cache lines.
 #[derive(Default)]
@@ -17,36 +13,31 @@ struct Flag(AtomicU64);
 
 impl Flag {
     fn await_value(&self, value: u64) {
-        while self.0.load(Ordering::Relaxed) != value {
-            spin_loop();
+        // Yielding now and then lets the other thread run if it has been put on this core.
+        while !(0..1000).any(|_| self.0.load(Ordering::Relaxed) == value) {
+            std::thread::yield_now();
         }
     }
 }
 
-pub(super) fn cells(suite: &mut Suite) {
-    suite.add("machine/round-trip", |_| {
-        ensure!(Machine::this().cores > 1, Skip("it needs two cores".into()));
-        let nanos = median((0..9).map(|_| round_trip()).collect());
-        Ok(Cell::default()
-            .figure("a word to another core and back", nanos, "ns", None)
-            .note("no device on another core can answer sooner"))
-    });
-}
-
-fn round_trip() -> f64 {
+/// The nanoseconds of a round trip just now; `None` with one core.
+pub(crate) fn round_trip() -> Option<f64> {
+    std::thread::available_parallelism().ok().filter(|cores| cores.get() > 1)?;
     let (ping, pong) = (Flag::default(), Flag::default());
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            for trip in 1..=TRIPS {
-                ping.await_value(trip);
-                pong.0.store(trip, Ordering::Relaxed);
+            for trip in 0..=TRIPS {
+                ping.await_value(trip + 1);
+                pong.0.store(trip + 1, Ordering::Relaxed);
             }
         });
+        let trip = |number| {
+            ping.0.store(number + 1, Ordering::Relaxed);
+            pong.await_value(number + 1);
+        };
+        trip(0);
         let start = Instant::now();
-        for trip in 1..=TRIPS {
-            ping.0.store(trip, Ordering::Relaxed);
-            pong.await_value(trip);
-        }
-        start.elapsed().as_secs_f64() * 1e9 / TRIPS as f64
+        (1..=TRIPS).for_each(trip);
+        Some(start.elapsed().as_secs_f64() * 1e9 / TRIPS as f64)
     })
 }

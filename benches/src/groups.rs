@@ -4,7 +4,6 @@ mod attach;
 mod extents;
 mod growth;
 mod idle;
-mod machine;
 pub(crate) mod random;
 mod scale;
 mod sweep;
@@ -15,7 +14,6 @@ use crate::{Suite, site};
 /// Each module's function that declares its cells, in the order of running.
 #[rustfmt::skip]
 pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
-    machine::cells,
     random::cells,
     extents::cells,
     idle::cells,

@@ -24,6 +24,7 @@
 
 mod cell;
 pub mod child;
+mod cores;
 pub mod data;
 mod groups;
 pub mod interrupt;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use crate::{Cell, Options, Outcome, Role, Row, interrupt, sys};
+use crate::{Cell, Options, Outcome, Role, Row, cores, interrupt, sys};
 
 /// Long enough for the previous contender's polling threads to go to sleep.
 const SETTLE: Duration = Duration::from_millis(10);
@@ -107,7 +107,12 @@ pub fn measure(name: &str, mut cell: Cell, options: &Options) -> Result<Outcome>
     let meter = Meter::new(cell.charged.clone());
     let turn = options.duration.max(cell.least_duration);
     let mut tallies = vec![Tally::default(); cell.entries.len()];
+    let mut round_trips_ns = Vec::new();
     for round in 0..options.rounds {
+        if !cell.entries.is_empty() {
+            std::thread::sleep(SETTLE);
+            round_trips_ns.extend(cores::round_trip());
+        }
         for (entry, tally) in cell.entries.iter_mut().zip(&mut tallies) {
             if !(tally.is_slow && round % 2 == 1) {
                 let taken = tally.take_turn(&mut *entry.contender, &meter, turn);
@@ -139,6 +144,7 @@ pub fn measure(name: &str, mut cell: Cell, options: &Options) -> Result<Outcome>
         name: name.into(),
         modelled: cell.is_modelled,
         rows: rows.collect(),
+        round_trips_ns,
         figures: cell.figures.clone(),
         notes: cell.notes.clone(),
         point: cell.point.clone(),

@@ -49,6 +49,9 @@ pub struct Outcome {
     pub modelled: bool,
     /// One for each contender.
     pub rows: Vec<Row>,
+    /// The time for a word to go to another core and back, in each round: the least that a device
+    /// on another core can take. A virtual machine's host changes it by moving the cores.
+    pub round_trips_ns: Vec<f64>,
     /// Quantities that are no race.
     pub figures: Vec<Figure>,
     /// What a reader needs in order to judge the figures.

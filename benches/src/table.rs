@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Figure, Machine, Outcome, Results, Role, Row};
+use crate::{Figure, Machine, Outcome, Results, Role, Row, median};
 
 /// The line above the first [`Outcome`].
 pub fn heading() -> String {
@@ -75,9 +75,20 @@ impl Display for Figure {
     }
 }
 
+impl Outcome {
+    /// What follows the cell's name: whether it is modelled, and how far apart the cores were.
+    pub fn conditions(&self) -> String {
+        let label = if self.modelled { " (modelled)" } else { "" };
+        if self.round_trips_ns.is_empty() {
+            return label.into();
+        }
+        format!("{label}  [core to core and back: {}]", time(median(self.round_trips_ns.clone())))
+    }
+}
+
 impl Display for Outcome {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.name, if self.modelled { " (modelled)" } else { "" })?;
+        write!(f, "{}{}", self.name, self.conditions())?;
         self.skipped.iter().try_for_each(|why| write!(f, ": skipped: {why}"))?;
         self.error.iter().try_for_each(|why| write!(f, ": FAILED: {why}"))?;
         for row in &self.rows {

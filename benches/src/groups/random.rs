@@ -1,11 +1,15 @@
 //! Random reads and overwrites of one large file: the headline.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
 use anyhow::Result;
+use rustix::fs::Advice;
 
 use crate::data::{self, Dataset, Shape};
 use crate::load::{Load, blocking, queued};
 use crate::peers::{Floor, Spdk, Submitter, mapped, uring};
-use crate::{Backing, Cell, Contender, KIB, Lab, SelfTimed, Suite};
+use crate::{Backing, Cell, KIB, Lab, Suite};
 
 /// How many times as fast as SPDK, and as the kernel, Byway should be.
 #[derive(Clone, Copy, Default)]
@@ -91,18 +95,22 @@ pub fn against_kernel(data: &Dataset, load: Load, target: Option<f64>) -> Result
     let (cell, size) = (Cell::on(&data.site), data.size);
     let how = if data.site.backing == Backing::Ram { "page cache" } else { "O_DIRECT" };
     let plain = data.open_plain()?;
+    let writes_to_cache = load.is_write && data.site.backing == Backing::Ram;
+    if writes_to_cache {
+        dirty(&plain, size, load.len)?;
+    }
     if load.depth == 1 {
         let (ours, theirs) = if load.is_write { ("write", "pwrite") } else { ("read", "pread") };
-        let kernel = flushed(data, blocking(plain, load, size)?)?;
+        let kernel = blocking(plain, load, size)?;
         let cell = cell.byway(format!("File::{ours}_at"), blocking(data.open()?, load, size)?);
         return Ok(cell.baseline(format!("{theirs}, {how}"), kernel).target(target));
     }
     let cell = cell.byway("Queue", queued(&data.site.runtime, data.open()?, load, size)?);
-    let kernel = flushed(data, uring(&plain, load, Submitter::Caller)?)?;
+    let kernel = uring(&plain, load, Submitter::Caller)?;
     let mut cell = cell.baseline(format!("io_uring, {how}"), kernel).target(target);
-    if load.is_write && data.site.backing == Backing::Ram {
+    if writes_to_cache {
         // On ext4, io_uring hands each buffered write to a worker thread, so a plain loop wins.
-        cell = cell.baseline("pwrite, page cache", flushed(data, blocking(plain, load, size)?)?);
+        cell = cell.baseline("pwrite, page cache", blocking(plain, load, size)?);
     } else {
         let polled = uring(&plain, load, Submitter::KernelThread)?;
         cell = cell.baseline(format!("io_uring SQPOLL, {how}"), polled);
@@ -110,12 +118,11 @@ pub fn against_kernel(data: &Dataset, load: Load, target: Option<f64>) -> Result
     Ok(cell)
 }
 
-/// Writes back what `contender` dirtied, untimed, so that no other contender pays for it.
-fn flushed<C: Contender>(data: &Dataset, mut contender: C) -> Result<impl Contender + use<C>> {
-    let file = data.open_plain()?;
-    Ok(SelfTimed(move |ops, meter| {
-        let sample = contender.run(ops, meter)?;
-        file.sync_data()?;
-        Ok(sample)
-    }))
+/// Rewrites a cached file in pieces of `len`, which is how the kernel overwrites fastest: every
+/// page is dirty already, and no folio is larger than a write.
+fn dirty(file: &File, size: u64, len: usize) -> Result<()> {
+    file.sync_data()?;
+    rustix::fs::fadvise(file, 0, None, Advice::DontNeed)?;
+    let piece = data::buffer(len.next_multiple_of(4096))?;
+    Ok((0..size).step_by(piece.len()).try_for_each(|offset| file.write_all_at(&piece, offset))?)
 }

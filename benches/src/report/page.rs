@@ -21,7 +21,7 @@ tbody th { padding-top: .9em; border-bottom: 1px solid #d5dae1 }
 thead th { position: sticky; top: 0; background: #fff }
 .bar { width: 22% } .bar div { height: .75em; min-width: 1px; background: #9aa5b1 }
 .byway { font-weight: 600 } .byway .bar div { background: #0072b2 }
-.reference, .note { color: #626d7a } .reference .bar div { background: #d5dae1 }
+.reference, .note { color: #626d7a; font-weight: 400 } .reference .bar div { background: #d5dae1 }
 .pass { color: #00714f } .miss { color: #b8430b; font-weight: 600 }
 ";
 
@@ -57,8 +57,8 @@ fn class(pass: Option<bool>) -> &'static str {
 }
 
 fn cell(page: &mut String, cell: &Outcome) -> std::fmt::Result {
-    let label = if cell.modelled { " <em>modelled</em>" } else { "" };
-    write!(page, "<tbody><tr><th colspan=7>{}{label}", text(&cell.name))?;
+    let (name, conditions) = (text(&cell.name), cell.conditions());
+    write!(page, "<tbody><tr><th colspan=7>{name}<span class=note>{conditions}</span>")?;
     // A reference can be a hundred times slower than the rest, so it does not set the scale.
     let racing =
         cell.rows.iter().filter(|row| row.role != Role::Reference || row.ratio < Some(4.0));
