@@ -82,10 +82,11 @@ impl Session {
                     return Ok(());
                 }
             }
+            // Closed only after the reply: closing a file on FUSE waits for its server.
             let (request, fds) = control::receive(&self.socket, control::MAX_REQUEST)?;
             greeted |= matches!(request, Request::Hello(control::VERSION));
             let answer = if greeted {
-                self.answer(shared, request, fds)
+                self.answer(shared, request, &fds)
             } else {
                 let message = format!(
                     "the daemon speaks protocol version {}; use the same release of Byway",
@@ -109,7 +110,7 @@ impl Session {
         opens.into_iter().for_each(|(window, open)| close(shared, window, &open));
     }
 
-    fn answer(&self, shared: &Arc<Shared>, request: Request, fds: Vec<OwnedFd>) -> Answer {
+    fn answer(&self, shared: &Arc<Shared>, request: Request, fds: &[OwnedFd]) -> Answer {
         let reply = match request {
             Request::Hello(_) => Reply::Welcome {
                 devices: shared.dirs.iter().map(|dir| dir.volume.device).collect(),
@@ -180,7 +181,7 @@ impl Session {
         Ok(vec![theirs.into(), kick])
     }
 
-    fn open(&self, shared: &Shared, fds: Vec<OwnedFd>) -> Result<Reply, Refusal> {
+    fn open(&self, shared: &Shared, fds: &[OwnedFd]) -> Result<Reply, Refusal> {
         let missing = || {
             Refusal::new(Errno::MFILE, "no descriptor arrived; the daemon may have run out of them")
         };

@@ -82,7 +82,14 @@ impl Link {
             iova: iova(memory),
             size,
         };
-        self.call(wire::DMA_MAP, map.as_bytes(), &[fd]).map(drop)
+        self.call(wire::DMA_MAP, map.as_bytes(), &[fd]).map(drop).map_err(|error| {
+            match error.kind() {
+                kind @ io::ErrorKind::QuotaExceeded => {
+                    io::Error::new(kind, "the daemon's limit on DMA memory is reached")
+                }
+                _ => error,
+            }
+        })
     }
 
     /// Takes `memory` back, once the commands that use it have ended.

@@ -13,6 +13,8 @@ use crate::blocking::BUFFER;
 
 /// The most that the kernel moves in one call.
 const MAX_CALL: usize = 0x7fff_f000;
+/// An offset that a file made of extents can reach on any ext4 or XFS.
+const FAR: u64 = 1 << 40;
 
 /// The length of a transfer at `offset`, which like the kernel's must end below 2^63.
 #[inline]
@@ -176,7 +178,12 @@ impl Seek for &File {
                 self.with_descriptor(fs::File::metadata)?.len().checked_add_signed(step)
             }
         };
-        *position = target.filter(|target| *target <= i64::MAX as u64).ok_or(Errno::INVAL)?;
+        let target = target.filter(|target| *target <= i64::MAX as u64).ok_or(Errno::INVAL)?;
+        // Only the kernel knows where the largest file of this file system ends.
+        if target > FAR && target > self.with_descriptor(fs::File::metadata)?.len() {
+            self.locally(|mut file| file.seek(SeekFrom::Start(target)))?;
+        }
+        *position = target;
         Ok(*position)
     }
 }
