@@ -1,7 +1,18 @@
 //! End-to-end tests: real volumes, the real daemon and separate processes. See docs/testing.md.
 
 mod attributes;
+mod containers;
+mod crash;
 mod extents;
+mod faults;
+mod isolation;
+mod leases;
+mod lifecycle;
+mod limits;
+mod model;
+mod overhead;
+mod semantics;
+mod sharing;
 #[allow(dead_code, unused_imports, reason = "a toolbox: not every build uses every tool")]
 mod support;
 

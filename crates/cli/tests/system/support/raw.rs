@@ -86,7 +86,9 @@ impl RawClient {
         let rings = &mut self.queue.rings;
         rings.push(&command);
         rings.ring();
-        rustix::io::write(&self.kick, &1_u64.to_ne_bytes())?;
+        if self.queue.flags.device_needs_kick() {
+            rustix::io::write(&self.kick, &1_u64.to_ne_bytes())?;
+        }
         eventually("the command completes", || Ok(rings.is_ready()))?;
         self.buffer.view().copy_to(&mut data);
         Ok((rings.pop().expect("ready").status(), data))
