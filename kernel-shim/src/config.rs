@@ -3,6 +3,8 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use byway_nvme_emu::Timing;
+
 /// What a [`Daemon`](crate::Daemon) serves, and how.
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -17,6 +19,8 @@ pub struct Config {
     pub pollers: NonZeroUsize,
     /// What each user may hold.
     pub limits: Limits,
+    /// Slows RAM-backed volumes down to a modelled device. Off by default.
+    pub timing: Option<Timing>,
 }
 
 impl Config {
@@ -28,6 +32,7 @@ impl Config {
             socket_mode: 0o666,
             pollers: NonZeroUsize::MIN,
             limits: Limits::default(),
+            timing: None,
         }
     }
 }

@@ -83,7 +83,8 @@ impl Daemon {
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(2000));
         let (dirs, media) = served::open_all(&config.dirs)?;
         let files = Files::new(
-            Device::start(media, config.pollers).map_err(kernel("io_uring and AIO"))?,
+            Device::start(media, config.pollers, config.timing)
+                .map_err(kernel("io_uring and AIO"))?,
             Gate::start().map_err(kernel("fanotify permission events"))?,
             Keeper::new().map_err(kernel("inotify"))?,
             Watchdog::new().map_err(kernel("the lease watchdog"))?,

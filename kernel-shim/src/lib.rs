@@ -34,6 +34,7 @@ mod sys;
 pub mod volume;
 mod watchdog;
 
+pub use byway_nvme_emu::Timing;
 pub use config::{Config, Limits};
 pub use daemon::Daemon;
 pub use error::StartError;

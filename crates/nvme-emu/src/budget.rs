@@ -42,6 +42,8 @@ pub struct Budgets {
     pub(crate) interrupts: Budget,
     pub(crate) dma_regions: Budget,
     pub(crate) dma_bytes: Budget,
+    pub(crate) function_bytes: Budget,
+    pub(crate) chain_bytes: Budget,
 }
 
 impl Budgets {
@@ -54,6 +56,8 @@ impl Budgets {
             interrupts: Budget::new(queues.saturating_add(1024)),
             dma_regions: Budget::new(queues.saturating_add(4096)),
             dma_bytes: Budget::new(dma_bytes),
+            function_bytes: Budget::new(256 << 20),
+            chain_bytes: Budget::new(256 << 20),
         }
     }
 }

@@ -14,6 +14,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use crate::dma::{ClientMemory, Segment};
 use crate::failure::Failure;
 use crate::interrupt::Interrupter;
+use crate::poller::Function;
 use crate::workers::Backlog;
 use crate::{Budgets, Claim};
 
@@ -67,6 +68,7 @@ pub struct Client {
     pub(crate) budgets: Budgets,
     pub(crate) dma: DmaSpace<Arc<ClientMemory>>,
     pub(crate) vectors: RwLock<HashMap<u16, (OwnedFd, Claim)>>,
+    pub(crate) functions: RwLock<HashMap<u32, Arc<Function>>>,
     pub(crate) counters: Box<[Counters]>,
     pub(crate) backlog: Mutex<Backlog>,
     /// CSTS.CFS: set when the client breaks its queues, cleared by a reset.
@@ -88,6 +90,7 @@ impl Client {
             budgets,
             dma: DmaSpace::default(),
             vectors: RwLock::default(),
+            functions: RwLock::default(),
             counters: (0..pollers).map(|_| Counters::default()).collect(),
             backlog: Mutex::default(),
             fatal: AtomicBool::new(false),

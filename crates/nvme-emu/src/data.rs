@@ -99,6 +99,20 @@ impl<'g> Data<'g> {
         Ok(())
     }
 
+    /// Fills `bytes` from the start of the buffer.
+    #[inline]
+    pub fn copy_to(mut self, bytes: &mut [u8]) -> Result<(), Failure> {
+        self.visit(bytes.len(), |done, from| {
+            from.view.copy_to(&mut bytes[done..][..from.view.len()])
+        })
+    }
+
+    /// Copies `bytes` to the start of the buffer.
+    #[inline]
+    pub fn copy_from(mut self, bytes: &[u8]) -> Result<(), Failure> {
+        self.visit(bytes.len(), |done, to| to.view.copy_from(&bytes[done..][..to.view.len()]))
+    }
+
     /// All that is left, for a command that outlasts the guard.
     pub fn pin(mut self) -> Result<Vec<PinnedSegment>, Failure> {
         let mut segments = Vec::with_capacity(1);

@@ -16,6 +16,7 @@ use byway_nvme::vendor::{Handle, WindowId};
 use crate::file::Open;
 use crate::interrupt::Interrupter;
 use crate::poller::{Mailbox, Message, Poller, Registration, Registry};
+use crate::timing::{Model, Timing};
 use crate::workers::Workers;
 use crate::{Budgets, Client, FileState, KernelFile, Medium, Namespaces};
 
@@ -36,6 +37,7 @@ pub struct Shared {
     pub media: Vec<Medium>,
     pub workers: Arc<Workers>,
     pub interrupter: Interrupter,
+    pub timing: Option<Model>,
 }
 
 impl Shared {
@@ -66,13 +68,19 @@ pub struct Hold {
 
 impl Device {
     /// Starts the pollers. The first medium is `DeviceId(1)`, the next `DeviceId(2)`, and so on.
-    pub fn start(media: Vec<Medium>, pollers: NonZeroUsize) -> io::Result<Self> {
+    /// `timing` slows the memory media down to a modelled device.
+    pub fn start(
+        media: Vec<Medium>,
+        pollers: NonZeroUsize,
+        timing: Option<Timing>,
+    ) -> io::Result<Self> {
         let uses_rings = media.iter().any(Medium::uses_rings);
         let shared = Arc::new(Shared {
             iommu: Iommu::default(),
             media,
             interrupter: Interrupter::new()?,
             workers: Workers::start()?,
+            timing: timing.map(Model::new),
         });
         let mut device = Self {
             shared,

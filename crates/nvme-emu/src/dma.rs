@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use byway_iommu_model::DmaRegion;
+use byway_iommu_model::{Access, DmaRegion};
 use byway_nvme::memory::{SharedMemory, Span, View};
 use rustix::io::Errno;
 
@@ -59,6 +59,20 @@ impl ClientMemory {
             on_drives,
             _claims: claims,
         })
+    }
+
+    /// A region of the device's own, in no address space, for reads that it makes for a client.
+    pub fn private(budgets: &Budgets, len: usize) -> Result<Arc<Region>, Errno> {
+        let memory = SharedMemory::private(len).map_err(|_| Errno::NOMEM)?;
+        // Whoever holds it has paid for it already.
+        let nothing = || budgets.dma_bytes.claim(0).ok_or(Errno::DQUOT);
+        let memory = Arc::new(Self {
+            mapping: Guarded::new(memory.into()).ok_or(Errno::NOMEM)?,
+            registered: None,
+            on_drives: DriveAddresses::default(),
+            _claims: [nothing()?, nothing()?],
+        });
+        Ok(Arc::new(Region { iovas: 0..0, access: Access::NONE, memory }))
     }
 }
 

@@ -22,6 +22,7 @@ mod poller;
 mod request;
 mod shortcut;
 mod sigbus;
+mod timing;
 mod workers;
 
 pub use budget::{Budget, Budgets, Claim};
@@ -31,3 +32,4 @@ pub use device::{Device, Hold, spawn_vital};
 pub use file::{FileOp, FileState, KernelFile, Served};
 pub use medium::Medium;
 pub use shortcut::{Namespace, Shortcut};
+pub use timing::Timing;

@@ -23,6 +23,12 @@ const MAX_THREADS: usize = 512;
 const THREADS_PER_CLIENT: usize = 16;
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 
+/// Something that may block, done for a client.
+pub trait Work: Send + std::fmt::Debug {
+    fn client(&self) -> &Arc<Client>;
+    fn run(self: Box<Self>);
+}
+
 /// A command on its way to the file system.
 #[derive(Debug)]
 pub struct Job {
@@ -37,8 +43,12 @@ pub struct Job {
     pub receipt: Option<PinnedSegment>,
 }
 
-impl Job {
-    fn run(self) {
+impl Work for Job {
+    fn client(&self) -> &Arc<Client> {
+        &self.client
+    }
+
+    fn run(self: Box<Self>) {
         let message = match self.execute().transpose() {
             Some(outcome) if matches!(self.client.namespaces, Namespaces::Files) => {
                 Message::Done(Ticket { marks: Completion::KERNEL_ROUTE, ..self.ticket }, outcome)
@@ -51,7 +61,9 @@ impl Job {
         drop(self);
         poller.send(message);
     }
+}
 
+impl Job {
     /// `None` if the command is the device's to serve after all.
     fn execute(&self) -> Result<Option<u64>, Failure> {
         let (request, open) = (&self.request, &self.window.file);
@@ -131,7 +143,7 @@ impl Job {
 #[derive(Debug, Default)]
 pub struct Backlog {
     admitted: usize,
-    waiting: VecDeque<Job>,
+    waiting: VecDeque<Box<dyn Work>>,
 }
 
 /// A pool that grows so as to keep one thread spare.
@@ -143,7 +155,7 @@ pub struct Workers {
 
 #[derive(Debug, Default)]
 struct Pool {
-    jobs: VecDeque<Job>,
+    jobs: VecDeque<Box<dyn Work>>,
     threads: usize,
     busy: usize,
     stopping: bool,
@@ -161,8 +173,8 @@ impl Workers {
         self.work.notify_all();
     }
 
-    pub fn submit(&self, job: Job) {
-        let client = Arc::clone(&job.client);
+    pub fn submit(&self, job: impl Work + 'static) {
+        let (client, job) = (Arc::clone(job.client()), Box::new(job));
         let mut backlog = client.backlog.lock();
         if backlog.admitted == THREADS_PER_CLIENT {
             return backlog.waiting.push_back(job);
@@ -200,7 +212,7 @@ impl Workers {
                 let _ = self.add_thread(&mut pool);
             }
             let next = MutexGuard::unlocked(&mut pool, || {
-                let client = Arc::clone(&job.client);
+                let client = Arc::clone(job.client());
                 job.run();
                 let mut backlog = client.backlog.lock();
                 let next = backlog.waiting.pop_front();

@@ -3,6 +3,7 @@
 //!
 //! Section numbers refer to the NVM Express Base Specification, revision 1.4.
 
+pub mod chain;
 pub mod control;
 pub mod host;
 pub mod memory;

@@ -60,6 +60,12 @@ impl Blocking {
         Ok(completion)
     }
 
+    /// The queue and its buffer, for a command that is built elsewhere.
+    #[inline]
+    pub fn parts(&mut self) -> (&mut Channel, View<'_>) {
+        (&mut self.channel, self.buffer.view())
+    }
+
     /// Runs one command.
     #[inline]
     pub fn call(&mut self, command: &Command) -> Result<usize, Failure> {

@@ -22,8 +22,10 @@
 //! [`Queue`] keeps many operations in flight, and copies nothing.
 
 mod blocking;
+pub mod chain;
 mod channel;
 mod file;
+mod functions;
 pub mod interpose;
 mod options;
 mod queue;

@@ -15,6 +15,7 @@ use byway_nvme::host::Driver;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::functions::Loaded;
 use crate::interpose::keep;
 use crate::sys::Owner;
 
@@ -33,6 +34,7 @@ pub struct Session {
     socket: UnixStream,
     turn: Mutex<()>,
     driver: Mutex<Option<Driver>>,
+    pub functions: Mutex<Loaded>,
     kick: OnceLock<OwnedFd>,
     ended: AtomicBool,
 }
@@ -54,6 +56,7 @@ impl Session {
             socket: keep(UnixStream::connect(path)?)?,
             turn: Mutex::default(),
             driver: Mutex::default(),
+            functions: Mutex::default(),
             kick: OnceLock::new(),
             ended: AtomicBool::new(false),
         };

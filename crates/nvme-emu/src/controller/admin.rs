@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use byway_iommu_model::{Access, Reader};
+use byway_nvme::chain;
 use byway_nvme::ring::{DeviceCq, DeviceSq};
 use byway_nvme::spec::{Command, Completion, Status, admin};
 
@@ -60,6 +61,8 @@ impl Controller<'_> {
             admin::CREATE_SQ => self.create_sq(command),
             admin::DELETE_CQ => self.delete_cq(id),
             admin::DELETE_SQ => self.delete_sq(id),
+            chain::LOAD => self.load_function(command),
+            chain::UNLOAD => self.unload_function(command),
             admin::IDENTIFY => self.send(command, &self.identify(command)?),
             admin::GET_FEATURES | admin::SET_FEATURES
                 if command.cdw10 as u8 == admin::FEATURE_QUEUES =>
@@ -77,11 +80,7 @@ impl Controller<'_> {
         let mut reader = Reader::default();
         let guard = reader.enter();
         Data::new(&self.client, &guard, command, bytes.len(), Access::WRITE)
-            .and_then(|mut data| {
-                data.visit(bytes.len(), |done, to| {
-                    to.view.copy_from(&bytes[done..done + to.view.len()])
-                })
-            })
+            .and_then(|data| data.copy_from(bytes))
             .map_err(|failure| failure.status)
     }
 }

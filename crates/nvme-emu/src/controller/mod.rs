@@ -1,6 +1,7 @@
 //! One client's controller: a vfio-user server, on that client's own thread.
 
 mod admin;
+mod functions;
 mod identify;
 mod pci;
 mod queues;

@@ -20,7 +20,6 @@ use super::Ticket;
 use super::engine::{Admitted, Step};
 use super::uring::{Ring, Tag};
 use crate::Medium;
-use crate::data::Data;
 use crate::dma::{ClientMemory, PinnedSegment, copy_segments};
 use crate::failure::{Failure, Outcome};
 use crate::file::Window;
@@ -91,10 +90,10 @@ impl Transfer {
     }
 
     /// Translates a read or a write, or returns `None` if the kernel must serve it.
-    pub fn plan<'g>(
-        admitted: &Admitted<'g>,
+    pub fn plan(
+        admitted: &Admitted<'_>,
         medium: &Medium,
-        data: Data<'g>,
+        pin_buffer: impl FnOnce() -> Result<Vec<PinnedSegment>, Failure>,
     ) -> Result<Option<Self>, Failure> {
         let mut ranges = Vec::with_capacity(1);
         let Some(moved) = admitted.translate(|range| ranges.push(range)) else { return Ok(None) };
@@ -113,7 +112,7 @@ impl Transfer {
         if let Some(last) = ranges.last_mut() {
             last.len += (sectors.end - offset) as usize - moved;
         }
-        let (table, buffer) = (Some(admitted.table.pin()), data.pin()?);
+        let (table, buffer) = (Some(admitted.table.pin()), pin_buffer()?);
         Ok(Some(Self { table, ranges, sectors, moved, buffer, stage: Stage::Data, ..transfer }))
     }
 

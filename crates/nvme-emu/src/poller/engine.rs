@@ -7,6 +7,8 @@ use byway_iommu_model::{Access, Guard, Seen, Table};
 use byway_nvme::spec::{Command, Status};
 
 use super::block::{BlockIo, Transfer};
+use super::chain::Turn;
+use super::delay::Delayed;
 use super::memory::{self, Copy};
 use super::{Lane, Mailbox, Ticket};
 use crate::data::Data;
@@ -48,6 +50,7 @@ pub struct Engine {
     pub shared: Arc<Shared>,
     pub mailbox: Arc<Mailbox>,
     pub block: BlockIo,
+    pub delayed: Delayed,
     /// Commands that the workers have.
     pub jobs: usize,
 }
@@ -80,6 +83,10 @@ impl Engine {
                     counters.add_direct();
                     lane.complete(ticket, outcome);
                 }
+                // Chains are not requests, so that plain commands pay nothing for them.
+                Err(_) if command.opcode == byway_nvme::chain::RUN => {
+                    Turn { guard, shared, client }.start(lane, ticket, &command);
+                }
                 Err(failure) => lane.complete(ticket, Err(failure)),
             }
             if bytes >= TURN_BYTES {
@@ -89,6 +96,9 @@ impl Engine {
         for (ticket, copy) in &copies {
             counters.add_direct();
             lane.complete(*ticket, copy.run());
+        }
+        if lane.chains.has_work() {
+            self.run_chains(Turn { guard, shared, client }, lane);
         }
     }
 
@@ -124,10 +134,14 @@ impl Engine {
             &data,
         ) {
             (Op::Read | Op::Write, Medium::Memory(medium), Some(data)) => {
-                memory::transfer(&admitted, medium.view(), data.clone())?
+                let step = memory::transfer(&admitted, medium.view(), data.clone())?;
+                match &shared.timing {
+                    None => step,
+                    Some(model) => step.map(|step| self.delayed.hold(model, &admitted, step)),
+                }
             }
             (Op::Read | Op::Write, medium @ Medium::Block { .. }, Some(data)) => {
-                Transfer::plan(&admitted, medium, data.clone())?
+                Transfer::plan(&admitted, medium, || data.clone().pin())?
                     .map(|transfer| self.block.start(transfer))
             }
             (Op::WriteZeroes, Medium::Memory(medium), _) => {

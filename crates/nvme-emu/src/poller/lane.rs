@@ -9,6 +9,7 @@ use byway_nvme::ring::{BadDoorbell, DeviceCq, DeviceSq};
 use byway_nvme::spec::{Command, Status};
 use byway_nvme::wake::WakeFlags;
 
+use super::chain::Chains;
 use crate::Client;
 use crate::dma::ClientMemory;
 use crate::failure::{self, Outcome};
@@ -54,6 +55,7 @@ pub struct Lane {
     flags: Option<WakeFlags>,
     /// Commands to try again, before any new ones.
     pub deferred: VecDeque<(Ticket, Command)>,
+    pub chains: Chains,
     /// Whether there are completions that the host has not been told of.
     posted: bool,
     /// Whether it has had work since the poller last looked for idle lanes.
@@ -82,6 +84,7 @@ impl Lane {
             vector,
             flags,
             deferred: VecDeque::new(),
+            chains: Chains::default(),
             posted: false,
             used: true,
             parked: false,
@@ -100,6 +103,17 @@ impl Lane {
             self.sqs[at].leaving = Some(reply);
             self.release_if_drained(at);
         }
+    }
+
+    /// Whether [`abandons`](Self::abandons) holds for any command.
+    #[inline]
+    pub fn is_closing(&self) -> bool {
+        self.sqs.iter().any(|sq| sq.leaving.is_some())
+    }
+
+    /// Whether a command should end early, because its queue is being deleted.
+    pub fn abandons(&self, ticket: Ticket) -> bool {
+        self.sqs.iter().any(|sq| sq.ring.id() == ticket.sq && sq.leaving.is_some())
     }
 
     #[cold]
@@ -149,12 +163,18 @@ impl Lane {
     /// Posts a completion. The host may not notice before [`notify`](Self::notify).
     #[inline]
     pub fn complete(&mut self, ticket: Ticket, outcome: Outcome) {
+        self.post(ticket, failure::encode(outcome));
+    }
+
+    /// Posts a completion whose result need not be an `errno` when it fails.
+    #[inline]
+    pub fn post(&mut self, ticket: Ticket, (status, result): (Status, u64)) {
         let at = self
             .sqs
             .iter()
             .position(|sq| sq.ring.id() == ticket.sq)
             .expect("a queue outlives its commands");
-        let (sq, (status, result)) = (&mut self.sqs[at], failure::encode(outcome));
+        let sq = &mut self.sqs[at];
         self.cq.post(
             ticket.sq,
             sq.ring.head(),
@@ -195,7 +215,7 @@ impl Lane {
         flags.device_sleeps();
         let empty =
             self.client.fatal.load(Relaxed) || self.sqs.iter().all(|sq| sq.ring.pending() == Ok(0));
-        self.parked = empty && self.deferred.is_empty();
+        self.parked = empty && self.deferred.is_empty() && !self.chains.has_work();
         if !self.parked {
             flags.device_wakes();
         }

@@ -9,6 +9,7 @@ use byway_iommu_model::Pasid;
 use byway_nvme::spec::Command;
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::chain::Run;
 use super::{Lane, Sq, Ticket};
 use crate::failure::Outcome;
 
@@ -28,6 +29,8 @@ pub enum Message {
     Done(Ticket, Outcome),
     /// The command should be translated again.
     Retry(Ticket, Command),
+    /// The file system has served some hops of a chain.
+    Chain(Box<Run>),
     Stop,
 }
 

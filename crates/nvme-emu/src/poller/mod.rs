@@ -5,6 +5,8 @@
 //! poller spins for as long as that has been paying, and then sleeps in its ring.
 
 mod block;
+mod chain;
+mod delay;
 mod engine;
 mod lane;
 mod mailbox;
@@ -23,6 +25,7 @@ use io_uring::cqueue;
 use slab::Slab;
 
 use self::block::BlockIo;
+pub use self::chain::Function;
 use self::engine::{BATCH, Engine};
 pub use self::lane::{Lane, Sq, Ticket};
 pub use self::mailbox::{LaneId, Mailbox, Message};
@@ -93,6 +96,7 @@ impl Poller {
             shared: Arc::clone(shared),
             mailbox: Arc::new(mailbox),
             block: BlockIo::new(Ring::new()?, Channels::new(&shared.media)?),
+            delayed: Default::default(),
             jobs: 0,
         };
         Ok(Self {
@@ -159,7 +163,7 @@ impl Poller {
         for &key in &self.lanes.active {
             let (client, lane) = &mut self.lanes.all[key];
             let ready = lane.ready(BATCH as u32);
-            if ready > 0 || !lane.deferred.is_empty() {
+            if ready > 0 || !lane.deferred.is_empty() || lane.chains.has_work() {
                 (worked, lane.used) = (true, true);
                 self.engine.turn(&self.reader.enter(), shared, client, key, lane, ready);
                 lane.show_cpu(self.cpu);
@@ -168,6 +172,12 @@ impl Poller {
         }
         if self.engine.block.channels.is_busy() {
             worked |= self.poll_channels();
+        }
+        if !self.engine.delayed.is_empty() {
+            worked = true;
+            while let Some((ticket, outcome)) = self.engine.delayed.pop_due() {
+                self.complete_direct(ticket, outcome);
+            }
         }
         self.engine.block.ring.submit();
         while let Some(completion) = self.engine.block.ring.pop() {
@@ -233,9 +243,16 @@ impl Poller {
     fn on_block_result(&mut self, key: u32, len: u32, result: i32) {
         if let Some((ticket, outcome)) = self.engine.block.on_completion(key as usize, len, result)
         {
-            self.lanes.all[ticket.lane as usize].0.counters[self.engine.index].add_direct();
-            self.complete(ticket, outcome);
+            self.complete_direct(ticket, outcome);
         }
+    }
+
+    fn complete_direct(&mut self, ticket: Ticket, outcome: Outcome) {
+        if ticket.is_hop() {
+            return self.lanes.wake(ticket.lane as usize).chains.on_read(ticket, outcome);
+        }
+        self.lanes.all[ticket.lane as usize].0.counters[self.engine.index].add_direct();
+        self.complete(ticket, outcome);
     }
 
     fn complete(&mut self, ticket: Ticket, outcome: Outcome) {
@@ -288,6 +305,10 @@ impl Poller {
             Message::Retry(ticket, command) => {
                 self.engine.jobs -= 1;
                 lanes.wake(ticket.lane as usize).deferred.push_back((ticket, command));
+            }
+            Message::Chain(run) => {
+                self.engine.jobs -= 1;
+                lanes.wake(run.ticket.lane as usize).chains.resume(run);
             }
             Message::Stop => self.stopping = true,
         }

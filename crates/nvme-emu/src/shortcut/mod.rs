@@ -47,7 +47,7 @@ impl Shortcut {
 }
 
 /// A client's memory as the PCI drives know it, by medium. What a drive could not map is copied.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct DriveAddresses {
     start: usize,
     mappings: Vec<Option<Mapping>>,
@@ -67,7 +67,7 @@ impl DriveAddresses {
     }
 
     fn iova(&self, medium: usize, part: View<'_>) -> Option<u64> {
-        Some(self.mappings[medium].as_ref()?.iova + (part.as_ptr().addr() - self.start) as u64)
+        Some(self.mappings.get(medium)?.as_ref()?.iova + (part.as_ptr().addr() - self.start) as u64)
     }
 }
 

@@ -1,6 +1,7 @@
 //! An open file, with the methods of [`std::fs::File`].
 
 pub(crate) mod binding;
+mod chain;
 mod transfer;
 
 use std::fs::{self, FileTimes, Metadata, Permissions, TryLockError};

@@ -48,6 +48,13 @@ impl Buffers {
         iova(&self.memory) + (slot * self.stride) as u64
     }
 
+    /// Gives a buffer to the device, and returns a view of it, whose address is its IOVA.
+    #[inline]
+    pub fn lend_view(&mut self, slot: usize) -> View<'_> {
+        self.lent[slot] = true;
+        self.memory.view().slice(slot * self.stride, self.len)
+    }
+
     /// The buffers that the device has.
     pub fn lent_slots(&self) -> Vec<usize> {
         (0..self.lent.len()).filter(|slot| self.lent[*slot]).collect()

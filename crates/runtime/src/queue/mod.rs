@@ -1,6 +1,7 @@
 //! Many operations in flight, with no copy.
 
 mod buffers;
+mod chain;
 
 use std::collections::VecDeque;
 use std::io;
@@ -12,7 +13,7 @@ use byway_nvme::spec::{self, Command};
 use byway_nvme::vendor::{self, Handle, MAX_QUEUE_ENTRIES, MAX_TRANSFER};
 
 use self::buffers::Buffers;
-use crate::channel::{Channel, Failure, outcome};
+use crate::channel::{Channel, Failure};
 use crate::file::Server;
 use crate::session::Session;
 use crate::sys::Owner;
@@ -26,7 +27,7 @@ const SILENCE: Duration = Duration::from_millis(5);
 pub struct Completion {
     /// The slot, which is free again.
     pub slot: usize,
-    /// The bytes read or written; zero for a sync.
+    /// The bytes read or written, or in a chain's result; zero for a sync.
     pub result: io::Result<usize>,
 }
 
@@ -36,6 +37,7 @@ enum Op {
     Read,
     Write,
     SyncData,
+    Chain,
 }
 
 #[derive(Debug, Default)]
@@ -46,6 +48,7 @@ struct Slot {
     len: usize,
     /// Kept after the operation, which spares the next on the same file a reference count.
     file: Option<File>,
+    chain: Option<Box<chain::Started>>,
 }
 
 /// A fixed number of slots, each with a buffer that the device reads and writes in place.
@@ -234,6 +237,10 @@ impl Queue {
                 Op::Read => vendor::READ_BYTES,
                 Op::Write => vendor::WRITE_BYTES,
                 Op::SyncData => vendor::SYNC,
+                Op::Chain => {
+                    self.send_chain(index, handle);
+                    return Ok(());
+                }
             };
             let command = handle
                 .command(opcode, offset, len as u64)
@@ -279,6 +286,7 @@ impl Queue {
             Op::Read => file.read_at(buffer, offset),
             Op::Write => file.write_at(buffer, offset),
             Op::SyncData => file.sync_data().map(|()| 0),
+            Op::Chain => self.run_chain_now(index),
         }
     }
 
@@ -294,7 +302,7 @@ impl Queue {
 
     #[inline]
     fn complete(&mut self, completion: &spec::Completion) -> Completion {
-        let completion = self.interpret(usize::from(completion.cid), outcome(completion));
+        let completion = self.interpret(usize::from(completion.cid), self.outcome(completion));
         self.release(completion)
     }
 
@@ -331,7 +339,7 @@ impl Queue {
         let Some(mut channel) = self.channel.take() else { return };
         channel.session.wait(None, None);
         while let Some(completion) = channel.pop() {
-            let completion = self.interpret(usize::from(completion.cid), outcome(&completion));
+            let completion = self.interpret(usize::from(completion.cid), self.outcome(&completion));
             self.finished.push_back(completion);
         }
         for index in self.buffers.lent_slots() {

@@ -1,0 +1,198 @@
+//! A hop's reads, on the direct route.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use byway_bpf_chains::chain::{MAX_READ_BYTES, MAX_READS, Read};
+use byway_iommu_model::{DeviceId, Seen, Table};
+use byway_nvme::memory::View;
+use byway_nvme::spec::PAGE;
+use rustix::io::Errno;
+
+use super::{Chains, Run, Turn};
+use crate::dma::{ClientMemory, PinnedSegment, Segment};
+use crate::failure::{Failure, Outcome};
+use crate::file::Window;
+use crate::poller::Ticket;
+use crate::poller::block::Transfer;
+use crate::poller::engine::{Admitted, Engine, Step};
+use crate::request::{Op, Request};
+use crate::{Client, Medium};
+
+/// How much of each read to ask for ahead.
+const PREFETCH: usize = 2048;
+
+/// How far a hop's reads have got.
+pub enum Fetched {
+    All,
+    NotYet,
+    /// Those that remain are the kernel's to serve.
+    NeedsKernel(Arc<Window>),
+}
+
+impl Ticket {
+    /// Whether this is one read of a chain. Those pose as commands of the admin queue, which no
+    /// poller serves, with the chain's key and the read's index as their identifier.
+    #[inline]
+    pub fn is_hop(self) -> bool {
+        self.sq == 0
+    }
+
+    fn hop(self, key: usize, read: usize) -> Self {
+        Self { sq: 0, cid: (key * MAX_READS + read) as u16, ..self }
+    }
+}
+
+impl Turn<'_> {
+    /// Gets the memory medium ready for a hop's reads, which come on the chain's next turn.
+    #[inline]
+    pub(super) fn announce(self, run: &mut Run, table: &Table) {
+        let Some(Medium::Memory(medium)) = self.shared.medium(DeviceId(run.file.nsid)) else {
+            return;
+        };
+        let model = self.shared.timing.as_ref().map(|model| (model, Instant::now()));
+        for read in run.chain.reads() {
+            let direct = table.translate(read.offset..read.offset + read.len, false, |range| {
+                let blocks = range.address.and_then(|at| medium.view().get(at as usize, range.len));
+                blocks.inspect(|blocks| blocks.prefetch(PREFETCH));
+            });
+            if let (Some((model, now)), Some(_)) = (model, direct) {
+                run.due = run.due.max(Some(model.book(now, false, read.len)));
+            }
+        }
+    }
+}
+
+impl Engine {
+    /// Starts every read of the hop that can be started.
+    #[inline]
+    pub(super) fn fetch<'g>(
+        &mut self,
+        turn: Turn<'g>,
+        run: &mut Run,
+        key: usize,
+        window: Seen<'g, Window>,
+        table: Seen<'g, Table>,
+    ) -> Result<Fetched, Failure> {
+        let (device, mut deferred) = (DeviceId(run.file.nsid), false);
+        let medium = turn.shared.medium(device).ok_or(Errno::NODEV)?;
+        for index in run.unstarted() {
+            let read = run.chain.reads()[index];
+            if let Medium::Memory(medium) = medium {
+                let copied = copy(&table, medium.view(), read, run.chain.buffer(index))?;
+                let Some(len) = copied else { continue };
+                run.chain.filled(index, len);
+            } else {
+                let (Read { offset, len }, op) = (read, Op::Read);
+                let request = Request {
+                    op,
+                    device,
+                    window: run.file.window,
+                    offset,
+                    len,
+                    whole: false,
+                    fua: false,
+                };
+                let admitted =
+                    Admitted { ticket: run.ticket.hop(key, index), request, window, table };
+                let staging = run.staging(turn.client, index)?;
+                match Transfer::plan(&admitted, medium, || Ok(vec![staging]))?
+                    .map(|t| self.block.start(t))
+                {
+                    None => continue,
+                    Some(Step::Started) => run.in_flight += 1,
+                    Some(Step::Done(outcome)) => run.unstage(index, outcome? as usize),
+                    Some(_) => {
+                        deferred = true;
+                        break;
+                    }
+                }
+            }
+            run.unstarted &= !(1 << index);
+        }
+        Ok(if deferred || run.in_flight > 0 {
+            Fetched::NotYet
+        } else if run.unstarted != 0 {
+            Fetched::NeedsKernel(window.pin())
+        } else if run.due.is_some_and(|due| Instant::now() < due) {
+            Fetched::NotYet
+        } else {
+            Fetched::All
+        })
+    }
+}
+
+/// Reads from the memory medium, or returns `None` if the kernel must.
+#[inline]
+fn copy(
+    table: &Table,
+    medium: View<'_>,
+    read: Read,
+    to: &mut [u8],
+) -> Result<Option<usize>, Errno> {
+    let (mut done, mut inside) = (0, true);
+    let len = table.translate(read.offset..read.offset + read.len, false, |range| {
+        let to = &mut to[done..done + range.len];
+        done += range.len;
+        match range.address.map(|at| medium.get(at as usize, range.len)) {
+            Some(Some(blocks)) => blocks.copy_to(to),
+            Some(None) => inside = false,
+            None => to.fill(0),
+        }
+    });
+    inside.then_some(len).ok_or(Errno::IO)
+}
+
+impl Run {
+    /// The indexes of the reads that have not started.
+    #[inline]
+    pub(super) fn unstarted(&self) -> impl Iterator<Item = usize> + use<> {
+        let mut bits = self.unstarted;
+        std::iter::from_fn(move || {
+            let index = (bits != 0).then(|| bits.trailing_zeros() as usize);
+            bits &= bits.wrapping_sub(1);
+            index
+        })
+    }
+
+    /// Page-aligned memory for a read that the kernel or a drive does.
+    pub(super) fn staging(&mut self, client: &Client, read: usize) -> Result<PinnedSegment, Errno> {
+        if self.staging.is_none() {
+            let len = MAX_READ_BYTES + MAX_READS * PAGE;
+            self.staging = Some(ClientMemory::private(&client.budgets, len)?);
+        }
+        Ok(self.staged(read).pin())
+    }
+
+    fn staged(&self, read: usize) -> Segment<'_> {
+        let (region, reads) =
+            (self.staging.as_ref().expect("a read was staged"), self.chain.reads());
+        let start = reads[..read].iter().map(|read| (read.len as usize).next_multiple_of(PAGE));
+        let view = region.memory.mapping.span().view().slice(start.sum(), reads[read].len as usize);
+        Segment { region, view }
+    }
+
+    /// Gives the chain the `len` bytes that a staged read got.
+    pub(super) fn unstage(&mut self, read: usize, len: usize) {
+        let staged = self.staged(read).pin();
+        staged.view().copy_to(&mut self.chain.buffer(read)[..len]);
+        self.chain.filled(read, len);
+    }
+}
+
+impl Chains {
+    /// Takes the outcome of a read for which [`Ticket::is_hop`].
+    pub fn on_read(&mut self, ticket: Ticket, outcome: Outcome) {
+        let (key, read) =
+            (usize::from(ticket.cid) / MAX_READS, usize::from(ticket.cid) % MAX_READS);
+        let run = &mut self.waiting[key];
+        match outcome {
+            Ok(len) => run.unstage(read, len as usize),
+            Err(failure) => run.fail(failure),
+        }
+        run.in_flight -= 1;
+        if run.in_flight == 0 {
+            self.runnable.push_back(self.waiting.remove(key));
+        }
+    }
+}

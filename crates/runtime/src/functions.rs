@@ -1,0 +1,96 @@
+//! Storage functions on the device: loading them, and the commands that run them.
+
+use std::collections::HashMap;
+use std::io;
+
+use byway_bpf_chains::chain::{self, SCRATCH_BYTES};
+use byway_bpf_chains::{Function, Request};
+use byway_nvme::chain::{self as wire, INLINE_BYTES};
+use byway_nvme::host::{Driver, iova};
+use byway_nvme::memory::View;
+use byway_nvme::spec::{Command, Completion, Status};
+use byway_nvme::vendor::Handle;
+
+use crate::channel::{self, Failure};
+use crate::session::Session;
+
+/// The functions that a session's controller has, each with a test of whether it is still wanted.
+#[derive(Default)]
+pub struct Loaded(HashMap<u32, Box<dyn Fn() -> bool + Send + Sync>>);
+
+impl std::fmt::Debug for Loaded {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_set().entries(self.0.keys()).finish()
+    }
+}
+
+impl Session {
+    /// Has the device compile a function, unless it has already.
+    #[cold]
+    pub fn load(&self, function: &Function) -> Result<(), Failure> {
+        let image = function.image().filter(|_| self.is_alive()).ok_or(Failure::Gone)?;
+        let loaded = &mut self.functions.lock().0;
+        if loaded.contains_key(&function.id()) {
+            return Ok(());
+        }
+        let sent = self.with_driver(|driver| {
+            for (id, _) in loaded.extract_if(|_, is_wanted| !is_wanted()) {
+                driver.admin(&Command { cdw11: id, ..Command::new(wire::UNLOAD, 0) })?;
+            }
+            send(driver, function.id(), &image.encode())
+        });
+        sent.map_err(|error| if self.is_alive() { Failure::Io(error) } else { Failure::Gone })?;
+        loaded.insert(function.id(), Box::new(function.liveness()));
+        Ok(())
+    }
+}
+
+fn send(driver: &mut Driver, id: u32, image: &[u8]) -> io::Result<()> {
+    let (memory, len) = (driver.link.allocate(image.len())?, image.len() as u32);
+    memory.view().copy_from(image);
+    let command = Command { cdw10: len, cdw11: id, ..Command::new(wire::LOAD, 0) };
+    let loaded = driver.admin(&command.with_buffer(iova(&memory), len));
+    driver.link.unmap(&memory)?;
+    loaded.map(drop).map_err(|error| match error.downcast::<Status>() {
+        Ok(wire::FUNCTION_LIMIT) => io::Error::new(
+            io::ErrorKind::QuotaExceeded,
+            "the daemon's limit on storage functions is reached",
+        ),
+        Ok(status) => io::Error::other(format!("the daemon refused the function: {status}")),
+        Err(error) => error,
+    })
+}
+
+/// The command for a checked request, which puts its result in `buffer`. That must also have room
+/// for the input.
+#[inline]
+pub fn command(file: Handle, request: Request<'_>, buffer: View<'_>, room: usize) -> Command {
+    let (input, mut inline) = (request.input, [0; INLINE_BYTES]);
+    match inline.get_mut(..input.len()) {
+        Some(inline) => inline.copy_from_slice(input),
+        None => buffer.copy_from(input),
+    }
+    let run = wire::Run {
+        file,
+        function: request.function.id(),
+        offset: request.first.offset,
+        len: request.first.len as u32,
+        input_len: input.len() as u16,
+        room: room.min(SCRATCH_BYTES) as u16,
+        inline,
+    };
+    run.encode().with_buffer(buffer.as_ptr().addr() as u64, buffer.len() as u32)
+}
+
+/// The length of a chain's result.
+#[inline]
+pub fn outcome(completion: &Completion, function: &Function) -> Result<usize, Failure> {
+    match completion.status() {
+        wire::FAILED => {
+            Err(Failure::Io(function.explain(chain::Failure::decode(completion.result))))
+        }
+        wire::NO_ROOM => Err(Failure::Io(Request::no_room(completion.result as usize))),
+        wire::ABORTED => Err(Failure::Gone),
+        _ => channel::outcome(completion),
+    }
+}
