@@ -8,10 +8,12 @@ macro_rules! say {
 }
 
 mod bench;
+mod bpf;
 mod daemon;
 mod demo;
 mod doctor;
 mod image;
+mod kv;
 mod serve;
 mod size;
 mod status;
@@ -48,6 +50,12 @@ enum Command {
     /// Make, inspect, snapshot, mirror or serve a virtual disk
     #[command(subcommand)]
     Disk(image::Args),
+    /// Create or query a B+-tree database, with chained lookups
+    #[command(subcommand)]
+    Kv(kv::Args),
+    /// Check or try a storage function
+    #[command(subcommand)]
+    Bpf(bpf::Args),
     /// Measure Byway beside the kernel and SPDK
     Bench(bench::Args),
 }
@@ -60,6 +68,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Serve(args) => serve::run(args),
         Command::Status(args) => status::run(args),
         Command::Disk(args) => image::run(args),
+        Command::Kv(args) => kv::run(args),
+        Command::Bpf(args) => bpf::run(args),
         Command::Bench(args) => bench::run(args),
     }
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow};
+use byway_kernel_shim::Timing;
 use serde::de::{Deserialize, Deserializer, Error};
 use tracing::level_filters::LevelFilter;
 
@@ -43,6 +44,10 @@ pub struct Settings {
     /// The most DMA memory for one user, such as 4G
     #[arg(long, value_name = "SIZE")]
     max_dma: Option<Bytes>,
+    /// Slow RAM-backed volumes down to a device: `optane`, or changes to that such as
+    /// `read-ns=10000,parallelism=64` [default: off]
+    #[arg(long, value_name = "MODEL")]
+    timing_model: Option<Model>,
     /// off, error, warn, info, debug or trace [default: info]
     #[arg(long, value_name = "LEVEL")]
     log_level: Option<Level>,
@@ -83,6 +88,7 @@ impl Settings {
         set(&mut config.limits.files, self.max_files.map(u64::from));
         set(&mut config.limits.queues, self.max_queues.map(u64::from));
         set(&mut config.limits.dma_bytes, self.max_dma.map(|bytes| bytes.0));
+        set(&mut config.timing, self.timing_model.map(|model| Some(model.0)));
         set(&mut setup.log_level, self.log_level.map(|level| level.0));
     }
 }
@@ -118,6 +124,7 @@ parsed!(Bytes(u64), size::parse);
 parsed!(Group(u32), group);
 parsed!(Level(LevelFilter), |text: &str| text.parse().map_err(|error| format!("{error}")));
 parsed!(Mode(u32), mode);
+parsed!(Model(Timing), str::parse);
 
 fn group(name: &str) -> Result<u32, String> {
     let named = || Some(nix::unistd::Group::from_name(name).ok()??.gid.as_raw());

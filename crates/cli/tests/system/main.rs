@@ -1,6 +1,7 @@
 //! End-to-end tests: real volumes, the real daemon and separate processes. See docs/testing.md.
 
 mod attributes;
+mod chains;
 mod containers;
 mod crash;
 mod extents;

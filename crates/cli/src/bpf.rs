@@ -1,0 +1,135 @@
+//! `byway bpf`: try a storage function, with no daemon.
+
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use byway_bpf_chains::chain::SCRATCH_BYTES;
+use byway_bpf_chains::{Compiled, Function, HEADER};
+
+use crate::size;
+
+#[derive(clap::Subcommand)]
+pub enum Args {
+    /// Print byway.h, the header that storage functions include
+    Header,
+    /// Link, validate and compile an object
+    Check(Object),
+    /// Run an object's function on a file, and print its result
+    Run(Run),
+}
+
+#[derive(clap::Args)]
+pub struct Object {
+    /// The output of `clang -target bpf -O2 -g -c`
+    object: PathBuf,
+    /// What runs it
+    #[arg(long, value_enum, default_value_t = Engine::Cranelift)]
+    engine: Engine,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Engine {
+    /// The daemon's engine, which checks every access
+    Cranelift,
+    /// The kernel, after its verifier; needs CAP_BPF
+    Kernel,
+}
+
+#[derive(clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    object: Object,
+    /// The file to read
+    file: PathBuf,
+    /// Where the first read starts
+    #[arg(long, default_value = "0", value_parser = size::parse::<u64>)]
+    offset: u64,
+    /// The length of the first read
+    #[arg(long, default_value = "512", value_parser = size::parse::<usize>)]
+    len: usize,
+    /// The input, as 64-bit numbers
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    input: Vec<u64>,
+    /// The input, as bytes in hex
+    #[arg(long, value_name = "HEX", conflicts_with = "input")]
+    input_hex: Option<String>,
+    /// How to print the result
+    #[arg(long, value_enum, default_value_t = Output::Hex)]
+    output: Output,
+    /// List each read on standard error
+    #[arg(long)]
+    trace: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Output {
+    /// Bytes in hex
+    Hex,
+    /// 64-bit numbers, one a line
+    U64,
+    /// The bytes themselves
+    Raw,
+}
+
+impl Object {
+    fn link(&self) -> Result<Function> {
+        let path = &self.object;
+        let object = std::fs::read(path).with_context(|| format!("cannot read {path:?}"))?;
+        // The linker catches its parser's panics, and the error says all there is to say.
+        let hook = std::panic::take_hook();
+        std::panic::set_hook(Box::new(|_| {}));
+        let function = match self.engine {
+            Engine::Cranelift => Function::link(&object),
+            Engine::Kernel => Function::link_in_kernel(&object),
+        };
+        std::panic::set_hook(hook);
+        function.with_context(|| format!("{path:?}"))
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    match args {
+        Args::Header => io::stdout().write_all(HEADER.as_bytes())?,
+        Args::Check(object) => {
+            let function = object.link()?;
+            Compiled::new(function.program().clone())?;
+            let instructions = function.program().instructions();
+            say!("{}: valid, {instructions} instructions", function.name())?;
+        }
+        Args::Run(args) => run_once(&args)?,
+    }
+    Ok(())
+}
+
+fn run_once(args: &Run) -> Result<()> {
+    let (function, path) = (args.object.link()?, &args.file);
+    let file = std::fs::File::open(path).with_context(|| format!("cannot open {path:?}"))?;
+    let input = match &args.input_hex {
+        Some(text) => {
+            hex::decode(text.split_whitespace().collect::<String>().trim_start_matches("0x"))
+                .map_err(|error| anyhow!("--input-hex takes pairs of hex digits: {error}"))?
+        }
+        None => args.input.iter().flat_map(|number| number.to_le_bytes()).collect(),
+    };
+    let mut result = [0; SCRATCH_BYTES];
+    let len =
+        function.request(args.offset, args.len, &input).run_with(&mut result, |into, at| {
+            let got = file.read_at(into, at)?;
+            if args.trace {
+                writeln!(io::stderr(), "read {} bytes at {at}: got {got}", into.len())?;
+            }
+            Ok(got)
+        })?;
+    match args.output {
+        Output::Hex => say!("{}", hex::encode(&result[..len]))?,
+        Output::U64 => {
+            for word in result[..len.next_multiple_of(8)].as_chunks().0 {
+                say!("{}", u64::from_le_bytes(*word))?;
+            }
+        }
+        Output::Raw => io::stdout().write_all(&result[..len])?,
+    }
+    Ok(io::stdout().flush()?)
+}
