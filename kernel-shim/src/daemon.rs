@@ -14,7 +14,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use byway_nvme::control::{self, Reply};
-use byway_nvme_emu::{Budget, Budgets, Claim, Device, OpCounts, spawn_vital};
+use byway_nvme_emu::{Budget, Budgets, Claim, Device, Hold, OpCounts, spawn_vital};
 use parking_lot::{Condvar, Mutex};
 use rustix::process::{Resource, Rlimit, Uid, getrlimit, setrlimit};
 
@@ -66,6 +66,8 @@ pub struct Daemon {
     listener: Arc<UnixListener>,
     acceptor: Option<JoinHandle<()>>,
     services: Vec<JoinHandle<()>>,
+    /// Keep the guard in force for as long as a dead daemon's writes keep its leases.
+    _guard_holds: Vec<Hold>,
 }
 
 impl Daemon {
@@ -89,6 +91,10 @@ impl Daemon {
             Keeper::new().map_err(kernel("inotify"))?,
             Watchdog::new().map_err(kernel("the lease watchdog"))?,
         );
+        let guards =
+            dirs.iter().filter_map(|dir| Some((dir.volume.id, dir.volume.guard.as_ref()?)));
+        let holds = guards.map(|(id, guard)| files.device.hold(id, guard.as_fd()));
+        let _guard_holds = holds.collect::<io::Result<_>>().map_err(kernel("the guard"))?;
         let listener = Arc::new(listen(&config.socket, config.socket_mode)?);
         let shared = Arc::new(Shared {
             dirs,
@@ -97,8 +103,14 @@ impl Daemon {
             clients: Mutex::default(),
             client_left: Condvar::new(),
         });
-        let mut daemon =
-            Self { shared, socket: config.socket, listener, acceptor: None, services: Vec::new() };
+        let mut daemon = Self {
+            shared,
+            socket: config.socket,
+            listener,
+            acceptor: None,
+            services: Vec::new(),
+            _guard_holds,
+        };
         daemon.start_threads().map_err(kernel("threads"))?;
         Ok(daemon)
     }

@@ -11,7 +11,7 @@ use byway_iommu_model::DeviceId;
 use byway_nvme_emu::Medium;
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 
-use crate::StartError;
+use crate::{Guard, StartError};
 
 /// A mounted file system.
 #[derive(Debug)]
@@ -24,6 +24,8 @@ pub struct Volume {
     pub medium: Result<&'static str, String>,
     /// The larger of its block size and the page size.
     pub unit: u64,
+    /// Present on XFS with reflink, whose blocks a lease alone does not pin.
+    pub guard: Option<Arc<Guard>>,
     /// The length of its memory medium, if it has one.
     mapped_len: Option<u64>,
     paused: AtomicBool,
@@ -48,10 +50,17 @@ impl Volume {
     }
 
     /// Examines the file system of `dir`, and adds its medium to `media` if it can have one.
-    fn probe(dir: &OwnedFd, device: u64, media: &mut Vec<Medium>) -> io::Result<Self> {
+    fn probe(
+        dir: &OwnedFd,
+        device: u64,
+        others: &[ServedDir],
+        media: &mut Vec<Medium>,
+    ) -> io::Result<Self> {
         let (file_system, options) = mount_of(dir)?;
         let block_size = rustix::fs::fstatvfs(dir)?.f_frsize;
-        let medium = match refusal(dir, &file_system, &options)? {
+        let reflink = file_system == "xfs" && crate::sys::fs::xfs_has_reflink(dir.as_fd())?;
+        let guard = reflink.then(|| guard(others)).transpose();
+        let medium = match refusal(&file_system, &options).or(guard.clone().err()) {
             Some(reason) => Err(reason),
             None => crate::medium::open(dir, device, block_size)
                 .map_err(|error| format!("the volume's device cannot be used: {error}")),
@@ -67,6 +76,7 @@ impl Volume {
             } else {
                 None
             },
+            guard: guard.ok().flatten(),
             paused: AtomicBool::new(false),
         };
         media.extend(medium);
@@ -93,19 +103,23 @@ fn mount_of(dir: &OwnedFd) -> io::Result<(String, String)> {
 }
 
 /// Why no file of a file system can be direct.
-fn refusal(dir: &OwnedFd, file_system: &str, options: &str) -> io::Result<Option<String>> {
+fn refusal(file_system: &str, options: &str) -> Option<String> {
     let unsafe_option = |option: &&str| {
         matches!(*option, "data=journal" | "sync" | "dax" | "dax=always")
             || option.starts_with("rtdev=")
     };
-    Ok(if !matches!(file_system, "ext4" | "xfs") {
+    if !matches!(file_system, "ext4" | "xfs") {
         Some(format!("the volume is {file_system}, not ext4 or XFS"))
-    } else if let Some(option) = options.split(',').find(unsafe_option) {
-        Some(format!("the volume is mounted with {option}"))
-    } else if file_system == "xfs" && crate::sys::fs::xfs_has_reflink(dir.as_fd())? {
-        Some("the volume is XFS with reflink, where blocks can be freed behind a lease".into())
     } else {
-        None
+        Some(format!("the volume is mounted with {}", options.split(',').find(unsafe_option)?))
+    }
+}
+
+/// The guard, which is loaded for the first volume that needs it.
+fn guard(others: &[ServedDir]) -> Result<Arc<Guard>, String> {
+    let loaded = others.iter().find_map(|other| other.volume.guard.clone());
+    loaded.map_or_else(|| Guard::load().map(Arc::new), Ok).map_err(|error| {
+        format!("the volume is XFS with reflink, which needs the guard, and {error}")
     })
 }
 
@@ -142,7 +156,7 @@ fn open(path: &Path, others: &[ServedDir], media: &mut Vec<Medium>) -> io::Resul
     let device = rustix::fs::fstat(&fd)?.st_dev;
     let volume = match others.iter().find(|other| other.volume.device == device) {
         Some(other) => Arc::clone(&other.volume),
-        None => Arc::new(Volume::probe(&fd, device, media)?),
+        None => Arc::new(Volume::probe(&fd, device, others, media)?),
     };
     Ok(ServedDir { path, fd, volume })
 }

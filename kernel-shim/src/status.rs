@@ -43,6 +43,7 @@ pub fn report(shared: &Shared, asker: Uid) -> Status {
         dir: dir.path.to_string_lossy().into(),
         file_system: dir.volume.file_system.clone(),
         medium: dir.volume.medium.as_deref().unwrap_or("none").into(),
+        guarded: dir.volume.guard.is_some(),
         paused: dir.volume.is_paused(),
         unsupported: dir.volume.medium.clone().err(),
     });

@@ -1,9 +1,10 @@
 //! Making and removing volumes: an ext4 or XFS file system on a loop device, over an image in RAM
-//! or on a disk.
+//! or on a disk, or else on a PCI drive.
 //!
 //! Nothing here formats, mounts over or removes what it did not make. An image is known by its
 //! file system's label, and a mounted volume by a record under `/run/byway-volumes`.
 
+mod drive;
 mod holders;
 mod image;
 mod record;
@@ -13,7 +14,7 @@ use std::fmt;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::ops::Deref;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::{Duration, Instant};
@@ -22,6 +23,7 @@ use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
 
+pub use drive::{DriveSpec, PciAddress, create_on_drive};
 pub use image::available_memory;
 use record::{Attachment, Record};
 
@@ -103,9 +105,9 @@ impl Spec {
 pub struct Volume {
     /// Where it is mounted.
     pub dir: PathBuf,
-    /// The file under its loop device.
+    /// The file under its loop device, or its drive's folder in sysfs.
     pub image: PathBuf,
-    /// The loop device.
+    /// The loop or ublk device.
     pub device: PathBuf,
     /// Its file system.
     pub file_system: FileSystem,
@@ -122,6 +124,8 @@ pub struct Volume {
 pub struct Destroyed {
     /// The image, which keeps the volume's files. `None` for a RAM-backed volume.
     pub image: Option<PathBuf>,
+    /// The address of the PCI drive that keeps them instead.
+    pub drive: Option<String>,
     /// The loop device is still open, as through a container's mount. It detaches by itself when
     /// its last user leaves.
     pub still_in_use: bool,
@@ -152,17 +156,7 @@ fn build(
     record: &mut Record,
     new_image: &mut Option<PathBuf>,
 ) -> io::Result<Volume> {
-    let missing = dir.ancestors().take_while(|folder| fs::symlink_metadata(folder).is_err());
-    for folder in missing.collect::<Vec<_>>().into_iter().rev() {
-        if make_public_dir(folder).map_err(about("cannot make", folder))? {
-            record.made_dirs.insert(0, folder.into());
-        }
-    }
-    let dir = dir.canonicalize().map_err(about("cannot use", dir))?;
-    let _one_at_a_time = claim_mount_point(&dir)?;
-    record.dir = dir.clone().into();
-    record.save()?;
-
+    let (dir, _one_at_a_time) = prepare_mount_point(dir, record)?;
     let image = match &spec.image {
         None => image::in_ram(&record.ram_dir(), spec)?,
         Some(path) => image::on_disk(path, &dir, spec, new_image)?,
@@ -177,12 +171,7 @@ fn build(
         tool::format(&device, file_system, spec.block_size)?;
         image.reserve()?;
     }
-    let flags = MountFlags::NOSUID | MountFlags::NODEV;
-    rustix::mount::mount(&device, &dir, file_system.name(), flags, None)
-        .map_err(about("cannot mount", &image.path))?;
-    if image.is_new {
-        fs::set_permissions(&dir, Permissions::from_mode(0o1777))?;
-    }
+    mount(&device, &dir, file_system, image.is_new)?;
     Ok(Volume {
         dir,
         device,
@@ -192,6 +181,31 @@ fn build(
         formatted: image.is_new,
         image: image.path,
     })
+}
+
+/// Makes and locks `dir`, and returns its canonical name and the lock.
+fn prepare_mount_point(dir: &Path, record: &mut Record) -> io::Result<(PathBuf, File)> {
+    let missing = dir.ancestors().take_while(|folder| fs::symlink_metadata(folder).is_err());
+    for folder in missing.collect::<Vec<_>>().into_iter().rev() {
+        if make_public_dir(folder).map_err(about("cannot make", folder))? {
+            record.made_dirs.insert(0, folder.into());
+        }
+    }
+    let dir = dir.canonicalize().map_err(about("cannot use", dir))?;
+    let lock = claim_mount_point(&dir)?;
+    record.dir = dir.clone().into();
+    record.save()?;
+    Ok((dir, lock))
+}
+
+fn mount(device: &Path, dir: &Path, file_system: FileSystem, is_new: bool) -> io::Result<()> {
+    let flags = MountFlags::NOSUID | MountFlags::NODEV;
+    rustix::mount::mount(device, dir, file_system.name(), flags, None)
+        .map_err(about("cannot mount", device))?;
+    if is_new {
+        fs::set_permissions(dir, Permissions::from_mode(0o1777))?;
+    }
+    Ok(())
 }
 
 /// Makes a folder that every user can enter, whatever the umask. False if it was there.
@@ -242,7 +256,7 @@ pub fn destroy(dir: impl AsRef<Path>) -> io::Result<Destroyed> {
         let advice = "name a folder that `byway volume create` set up";
         io::Error::new(ErrorKind::NotFound, format!("Byway made no volume at {dir:?}; {advice}"))
     })?;
-    if !current.is_mounted() && current.is_attached() {
+    if !current.is_mounted() && current.is_attached() && current.drive.is_none() {
         return Err(io::Error::new(
             ErrorKind::ResourceBusy,
             format!("the volume made at {dir:?} is covered or mounted elsewhere; unmount that"),
@@ -258,8 +272,7 @@ pub fn destroy(dir: impl AsRef<Path>) -> io::Result<Destroyed> {
 /// Undoes whichever of the record's steps still stand.
 fn dismantle(record: Record) -> io::Result<Destroyed> {
     let dir = Path::new(&record.dir);
-    if record.is_mounted() {
-        let device = fs::metadata(dir)?.dev();
+    if let Some(device) = record.device().filter(|_| record.is_mounted()) {
         let mut result = Ok(());
         wait_until(|| {
             result = rustix::mount::unmount(dir, UnmountFlags::NOFOLLOW);
@@ -275,10 +288,15 @@ fn dismantle(record: Record) -> io::Result<Destroyed> {
         // A folder that has gained files since is no longer ours alone.
         let _ = fs::remove_dir(made);
     }
+    if let Some(device) = record.device().filter(|_| record.drive.is_some() && record.is_attached())
+    {
+        drive::release(device, || !record.is_attached())?;
+    }
     let still_in_use = !wait_until(|| !record.is_attached());
     let image = record.image.clone().map(PathBuf::from);
+    let drive = record.drive.clone();
     record.remove()?;
-    Ok(Destroyed { image, still_in_use })
+    Ok(Destroyed { image, drive, still_in_use })
 }
 
 fn wait_until(mut done: impl FnMut() -> bool) -> bool {

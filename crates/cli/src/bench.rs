@@ -41,7 +41,7 @@ pub struct Args {
     spdk_dir: Option<PathBuf>,
 }
 
-fn duration(text: &str) -> Result<Duration, &'static str> {
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let parsed = seconds.or_else(|| humantime::parse_duration(text).ok());
     parsed.filter(|time| !time.is_zero()).ok_or("write a time such as 50ms or 2s")

@@ -42,8 +42,9 @@ pub fn run(args: Args) -> Result<()> {
         &[
             ("daemon", &|| daemon(&args.socket)),
             ("XFS tools", &|| program("mkfs.xfs", "xfsprogs")),
-            ("BPF LSM", &bpf_lsm),
-            ("VFIO", &vfio),
+            ("guard", &|| guard(&args.socket)),
+            ("PCI drives", &crate::drive::check),
+            ("NVMe polling", &crate::drive::check_polling),
         ],
     )?;
     say!("\nThe library's local route needs none of this.")?;
@@ -142,15 +143,12 @@ fn daemon(socket: &Socket) -> Result<String> {
     Ok(format!("process {} at {:?}", status.pid, socket.path()))
 }
 
-fn bpf_lsm() -> Result<String> {
-    let is_active = setting("/sys/kernel/security/lsm").split(',').any(|module| module == "bpf");
-    ensure!(is_active, "XFS with reflinks needs it; mount securityfs, and boot with bpf in `lsm=`");
-    Ok("listed; the guard for XFS with reflinks uses it".into())
-}
-
-fn vfio() -> Result<String> {
-    let groups = fs::read_dir("/sys/kernel/iommu_groups").map_or(0, Iterator::count);
-    ensure!(groups > 0, "a PCI drive needs an IOMMU; turn it on in the firmware and the kernel");
-    ensure!(Path::new("/dev/vfio/vfio").exists(), "a PCI drive needs it; run `modprobe vfio-pci`");
-    Ok(format!("{groups} IOMMU groups"))
+fn guard(socket: &Socket) -> Result<String> {
+    let status = socket.connect().ok().and_then(|runtime| runtime.status().ok());
+    if let Some(volume) = status.into_iter().flat_map(|status| status.volumes).find(|v| v.guarded) {
+        return Ok(format!("active, for {:?}", volume.dir));
+    }
+    root().ok().context("not active; use sudo to try whether it would load")?;
+    byway_kernel_shim::Guard::load().context("not active, so XFS with reflink is not direct")?;
+    Ok("not active, but it loads; the daemon uses it for XFS with reflink".into())
 }

@@ -12,6 +12,7 @@ mod bpf;
 mod daemon;
 mod demo;
 mod doctor;
+mod drive;
 mod image;
 mod kv;
 mod serve;

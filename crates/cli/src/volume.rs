@@ -7,13 +7,13 @@ use byway_benches::interrupt;
 use byway_kernel_shim::volume::{self, FileSystem, Spec};
 
 use crate::daemon::Socket;
-use crate::size;
+use crate::{drive, size};
 
 #[derive(clap::Subcommand)]
 pub enum Args {
-    /// Make a volume and mount it, or mount an image made earlier
+    /// Make a volume and mount it, or mount an image or a drive made earlier
     Create(Create),
-    /// Unmount a volume that `create` made. One in RAM loses its files; an image is kept
+    /// Unmount a volume that `create` made. One in RAM loses its files; an image or a drive keeps them
     Destroy {
         /// Where it is mounted
         dir: PathBuf,
@@ -22,6 +22,9 @@ pub enum Args {
     Pause(Served),
     /// Let a paused volume's files be direct again
     Resume(Served),
+    /// Serve a PCI drive's block device; `create --pci` starts this
+    #[command(hide = true)]
+    Hold(drive::Hold),
 }
 
 #[derive(clap::Args)]
@@ -43,6 +46,8 @@ pub struct Create {
     /// The loop device's sector size
     #[arg(long, value_name = "SIZE", default_value = "512", value_parser = size::parse::<u32>)]
     sector_size: u32,
+    #[command(flatten, next_help_heading = "On a PCI drive")]
+    drive: drive::Args,
 }
 
 #[derive(clap::Args)]
@@ -61,6 +66,7 @@ pub fn run(args: Args) -> Result<()> {
     match args {
         Args::Create(args) => create(args),
         Args::Destroy { dir } => destroy(&dir),
+        Args::Hold(args) => drive::hold(args),
         Args::Pause(Served { dir, socket }) => {
             socket.connect()?.pause(&dir).with_context(|| format!("cannot pause {dir:?}"))?;
             Ok(say!("Paused {dir:?}: its files take the kernel route until it is resumed.")?)
@@ -72,28 +78,37 @@ pub fn run(args: Args) -> Result<()> {
     }
 }
 
-fn create(Create { dir, size, image, fs, block_size, sector_size }: Create) -> Result<()> {
+fn create(Create { dir, size, image, fs, block_size, sector_size, drive }: Create) -> Result<()> {
     let spec = Spec { size, image, file_system: fs, block_size, sector_size };
-    let made = volume::create(dir, &spec)?;
+    let made = match &drive.pci {
+        Some(address) => drive::create(&dir, address, &drive, fs, block_size)?,
+        None => volume::create(dir, &spec)?,
+    };
     if let Err(interrupted) = interrupt::check() {
         drop(volume::Scratch::from(made));
         return Err(interrupted);
     }
     let (dir, image) = (&made.dir, &made.image);
+    let place =
+        drive.pci.map_or_else(|| format!("in {image:?}"), |address| format!("on {address}"));
     let what = format!("{} {} volume", size::show(made.size), made.file_system);
     match (made.in_ram, made.formatted) {
         (true, _) => say!("Made a {what} at {dir:?}, in RAM: its files go with it, or on reboot."),
-        (false, true) => say!("Made a {what} at {dir:?}, kept in {image:?}."),
-        (false, false) => say!("Mounted the {what} in {image:?} at {dir:?}, with its files."),
+        (false, true) => say!("Made a {what} at {dir:?}, kept {place}."),
+        (false, false) => say!("Mounted the {what} {place} at {dir:?}, with its files."),
     }?;
     Ok(())
 }
 
 fn destroy(dir: &Path) -> Result<()> {
     let left = volume::destroy(dir)?;
-    match &left.image {
-        None => say!("Destroyed the volume at {dir:?}, and its files with it."),
-        Some(image) => say!(
+    match (&left.image, &left.drive) {
+        (_, Some(address)) => say!(
+            "Unmounted {dir:?}. Its files stay on the drive: mount that again with \
+             `byway volume create DIR --pci {address}`."
+        ),
+        (None, _) => say!("Destroyed the volume at {dir:?}, and its files with it."),
+        (Some(image), _) => say!(
             "Unmounted {dir:?}. Its files stay in {image:?}: mount that again with \
              `byway volume create DIR --image FILE`, or delete it."
         ),

@@ -177,8 +177,10 @@ pub struct VolumeStatus {
     pub dir: String,
     /// Its file system's type.
     pub file_system: String,
-    /// How the device reaches its blocks: `memory`, `block`, or `none`.
+    /// How the device reaches its blocks: `memory`, `block`, `nvme`, `nvme-polled`, `pci`, or `none`.
     pub medium: String,
+    /// Whether the in-kernel guard is active for it.
+    pub guarded: bool,
     /// Whether the operator has paused it.
     pub paused: bool,
     /// Why none of its files can be direct, if so.

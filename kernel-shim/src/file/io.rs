@@ -211,7 +211,8 @@ impl ClientFile {
             && (range.end <= direct.size || direct.size.is_multiple_of(unit))
             && data.as_ptr().addr().is_multiple_of(direct.memory_align)
             && !direct.table.withholds(range)
-            && runs.into_iter().all(|(_, run)| !run.shared)
+            // With reflink, XFS may move even an unshared block that lies near a shared one.
+            && runs.into_iter().all(|(_, run)| run.address.is_none() || self.file.volume.guard.is_none())
     }
 
     /// Runs a call that allocates, frees or moves the blocks of `range`.

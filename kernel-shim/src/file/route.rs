@@ -1,6 +1,6 @@
 //! Moving a file between the kernel route and the direct route.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -96,17 +96,32 @@ impl OwnedFile {
         let direct = if too_dirty() {
             Err(Setback::Dirty)
         } else {
-            Direct::attach(self, fd).map_err(Setback::from)
+            self.protect(fd).and_then(|()| Direct::attach(self, fd)).map_err(Setback::from)
         };
-        state.route = Ok(direct.inspect_err(|_| self.files.keeper.release_lease(fd))?);
+        state.route = Ok(direct.inspect_err(|_| self.let_go(fd))?);
         Ok(())
+    }
+
+    /// Has the guard, on a volume that needs it, pin the blocks of the leased file.
+    fn protect(&self, fd: BorrowedFd<'_>) -> Result<(), Reason> {
+        let Some(guard) = &self.volume.guard else { return Ok(()) };
+        guard.protect(fd).map_err(|error| match error.kind() {
+            std::io::ErrorKind::ResourceBusy => unsupported("a deduplication may be under way"),
+            _ => unsupported(format!("the file cannot be guarded: {error}")),
+        })
+    }
+
+    /// Gives up the guard's protection and the lease.
+    fn let_go(&self, fd: BorrowedFd<'_>) {
+        self.volume.guard.iter().for_each(|guard| guard.release(fd));
+        self.files.keeper.release_lease(fd);
     }
 
     /// Withdraws the table and gives up the lease, if there is one.
     pub(super) fn release(&self, state: &mut State, reason: Reason) {
         if let Ok(direct) = std::mem::replace(&mut state.route, Err(reason)) {
             direct.withdraw(self, state.fd.as_fd());
-            self.files.keeper.release_lease(state.fd.as_fd());
+            self.let_go(state.fd.as_fd());
         }
     }
 

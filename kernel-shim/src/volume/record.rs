@@ -26,10 +26,12 @@ pub(super) struct Record {
     pub made_dirs: Vec<OsString>,
     /// `None` for an image in RAM.
     pub image: Option<OsString>,
+    /// The PCI address, for a volume on a drive.
+    pub drive: Option<String>,
     pub attachment: Option<Attachment>,
 }
 
-/// One use of a loop device. The kernel numbers each attachment since boot, which tells ours from
+/// One use of a loop or ublk device. The kernel numbers each attachment since boot, which tells ours from
 /// a later one on the same device.
 #[derive(Deserialize, PartialEq, Serialize)]
 pub(super) struct Attachment {
@@ -90,6 +92,10 @@ impl Record {
         self.home.join("ram")
     }
 
+    pub fn device(&self) -> Option<u64> {
+        self.attachment.as_ref().map(|ours| ours.device)
+    }
+
     pub fn is_attached(&self) -> bool {
         let ours = self.attachment.as_ref();
         ours.is_some_and(|ours| Attachment::current(ours.device).is_ok_and(|now| now == *ours))
@@ -98,7 +104,14 @@ impl Record {
     /// Whether the file system that shows at `dir` is this record's.
     pub fn is_mounted(&self) -> bool {
         let shown = fs::metadata(&self.dir).map(|dir| dir.dev()).ok();
-        self.is_attached() && shown == self.attachment.as_ref().map(|ours| ours.device)
+        if self.drive.is_some()
+            && self.device().is_some_and(|ours| Attachment::current(ours).is_err())
+        {
+            // The holder was killed. Its mount lingers, and XFS then fails even `stat`.
+            let error = rustix::fs::stat(&self.dir).err();
+            return shown == self.device() || error == Some(rustix::io::Errno::IO);
+        }
+        self.is_attached() && shown == self.device()
     }
 
     /// Removes the record, and the image in RAM if there is one.

@@ -55,6 +55,16 @@ pub(super) fn identify(image: &Path) -> io::Result<Option<FileSystem>> {
     Ok(tag("TYPE=").filter(|_| tag("LABEL=") == Some(LABEL)).and_then(|name| name.parse().ok()))
 }
 
+/// What `device` holds, such as `ext4` or `gpt`, or `None` if blkid finds nothing on it.
+pub(super) fn signature(device: &Path) -> io::Result<Option<String>> {
+    // To blkid, a device that cannot be read holds nothing either.
+    io::Read::read_exact(&mut File::open(device)?, &mut [0; 4096])?;
+    let tags = ["--probe", "--output", "value", "--match-tag", "TYPE", "--match-tag", "PTTYPE"];
+    let found = output(command("blkid").args(tags).arg(device))?;
+    let name = String::from_utf8_lossy(&found.stdout).lines().next().map(String::from);
+    Ok((found.status.code() != Some(2)).then(|| name.unwrap_or("something unknown".into())))
+}
+
 fn command(program: &str) -> Command {
     let mut path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
     path.push(":/usr/sbin:/sbin");
