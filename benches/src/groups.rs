@@ -1,6 +1,7 @@
 //! The cells, a module for each subject.
 
 mod attach;
+pub(crate) mod chains;
 mod extents;
 mod growth;
 mod idle;
@@ -16,6 +17,7 @@ use crate::{Suite, site};
 pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
     random::cells,
     extents::cells,
+    chains::cells,
     idle::cells,
     attach::cells,
     growth::cells,

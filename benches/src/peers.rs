@@ -8,4 +8,4 @@ mod uring;
 pub use floor::Floor;
 pub use mapped::mapped;
 pub use spdk::Spdk;
-pub use uring::{Submitter, uring};
+pub use uring::{Submitter, Uring, uring};

@@ -144,8 +144,17 @@ impl Site {
 
 /// The role of a site's daemon.
 pub(crate) fn daemon(args: &[OsString]) -> Result<()> {
-    let [dir, socket, ..] = args else { bail!("expected a folder and a socket") };
-    let _daemon = Daemon::start(Config::new(vec![dir.into()], socket.into()))?;
+    let [dir, socket, settings @ ..] = args else { bail!("expected a folder and a socket") };
+    let mut config = Config::new(vec![dir.into()], socket.into());
+    for setting in settings {
+        match setting.to_str().and_then(|setting| setting.split_once('=')) {
+            Some(("timing-model", model)) => {
+                config.timing = Some(model.parse().map_err(anyhow::Error::msg)?)
+            }
+            _ => bail!("unknown setting {setting:?}"),
+        }
+    }
+    let _daemon = Daemon::start(config)?;
     child::ready().for_each(drop);
     Ok(())
 }

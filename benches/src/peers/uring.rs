@@ -21,7 +21,8 @@ pub enum Submitter {
     KernelThread,
 }
 
-struct Uring {
+/// A ring on one file.
+pub struct Uring {
     ring: IoUring,
     buffers: MmapRaw,
     load: Load,
@@ -30,30 +31,47 @@ struct Uring {
 
 /// `load.depth` operations at a time on `file`.
 pub fn uring(file: &File, load: Load, submitter: Submitter) -> Result<impl Contender + use<>> {
-    let mut builder = IoUring::builder();
-    let batch = match submitter {
-        Submitter::Caller => {
-            builder.setup_single_issuer().setup_defer_taskrun();
-            load.depth
-        }
-        Submitter::KernelThread => {
-            builder.setup_sqpoll(1);
-            load.batch()
-        }
-    };
-    // The kernel thread gives entries back only after it has completed their whole batch.
-    let ring = builder.build(2 * load.depth as u32).context("cannot set up io_uring")?;
-    let buffers = MmapRaw::from(data::buffer(load.len * load.depth)?);
-    let whole = libc::iovec { iov_base: buffers.as_mut_ptr().cast(), iov_len: buffers.len() };
-    // SAFETY: the kernel pins these pages, so they stay valid for it even after they are unmapped.
-    unsafe { ring.submitter().register_buffers(&[whole])? };
-    ring.submitter().register_files(&[file.as_raw_fd()])?;
-    let mut ring = Uring { ring, buffers, load, submitter };
+    let batch = if submitter == Submitter::Caller { load.depth } else { load.batch() };
+    let mut ring = Uring::new(file, load, submitter)?;
     let mut cursor = Cursor::new(load, file.metadata()?.len());
     Ok(move |ops| drive(&mut ring, &mut cursor, load, batch, ops))
 }
 
 impl Uring {
+    /// A ring with a buffer for each of `load.depth` slots.
+    pub fn new(file: &File, load: Load, submitter: Submitter) -> Result<Self> {
+        let mut builder = IoUring::builder();
+        match submitter {
+            Submitter::Caller => {
+                builder.setup_single_issuer().setup_defer_taskrun();
+            }
+            Submitter::KernelThread => {
+                builder.setup_sqpoll(1);
+            }
+        };
+        // The kernel thread gives entries back only after it has completed their whole batch.
+        let ring = builder.build(2 * load.depth as u32).context("cannot set up io_uring")?;
+        let buffers = MmapRaw::from(data::buffer(load.len * load.depth)?);
+        let whole = libc::iovec { iov_base: buffers.as_mut_ptr().cast(), iov_len: buffers.len() };
+        // SAFETY: the kernel pins these pages, so they stay valid for it even after they are unmapped.
+        unsafe { ring.submitter().register_buffers(&[whole])? };
+        ring.submitter().register_files(&[file.as_raw_fd()])?;
+        Ok(Self { ring, buffers, load, submitter })
+    }
+
+    /// Like [`Ring::push`], for the first `len` bytes of the slot's buffer.
+    pub fn push_part(&mut self, slot: usize, offset: u64, len: usize) -> Result<()> {
+        let (file, buffer, len) =
+            (types::Fixed(0), self.address(slot), len.min(self.load.len) as u32);
+        let entry = if self.load.is_write {
+            opcode::WriteFixed::new(file, buffer, len, 0).offset(offset).build()
+        } else {
+            opcode::ReadFixed::new(file, buffer, len, 0).offset(offset).build()
+        };
+        // SAFETY: the entry names only the registered file and a part of the registered buffer.
+        Ok(unsafe { self.ring.submission().push(&entry.user_data(slot as u64)) }?)
+    }
+
     fn address(&self, slot: usize) -> *mut u8 {
         assert!(slot < self.load.depth);
         self.buffers.as_mut_ptr().wrapping_add(slot * self.load.len)
@@ -62,14 +80,7 @@ impl Uring {
 
 impl Ring for Uring {
     fn push(&mut self, slot: usize, offset: u64) -> Result<()> {
-        let (file, buffer, len) = (types::Fixed(0), self.address(slot), self.load.len as u32);
-        let entry = if self.load.is_write {
-            opcode::WriteFixed::new(file, buffer, len, 0).offset(offset).build()
-        } else {
-            opcode::ReadFixed::new(file, buffer, len, 0).offset(offset).build()
-        };
-        // SAFETY: the entry names only the registered file and a part of the registered buffer.
-        Ok(unsafe { self.ring.submission().push(&entry.user_data(slot as u64)) }?)
+        self.push_part(slot, offset, self.load.len)
     }
 
     fn submit(&mut self) -> Result<()> {
