@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
 
 use byway_iommu_model::{Access, DmaSpace, Guard, Pasid};
 use byway_nvme::vendor::Handle;
@@ -16,7 +16,7 @@ use crate::failure::Failure;
 use crate::interrupt::Interrupter;
 use crate::poller::Function;
 use crate::workers::Backlog;
-use crate::{Budgets, Claim};
+use crate::{Budgets, Claim, RouterId};
 
 /// What a controller's namespaces hold.
 #[derive(Clone, Copy, Debug)]
@@ -75,6 +75,7 @@ pub struct Client {
     pub(crate) fatal: AtomicBool,
     pub(crate) queues: AtomicU64,
     kick: OwnedFd,
+    router: OnceLock<RouterId>,
 }
 
 impl Client {
@@ -95,6 +96,7 @@ impl Client {
             backlog: Mutex::default(),
             fatal: AtomicBool::new(false),
             queues: AtomicU64::new(0),
+            router: OnceLock::new(),
             kick: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
         })
     }
@@ -102,6 +104,16 @@ impl Client {
     /// The eventfd by which the client wakes the pollers of its queues. They never read it.
     pub fn kick(&self) -> BorrowedFd<'_> {
         self.kick.as_fd()
+    }
+
+    /// Sends its I/O through a routed disk's classifier. Call this before it has queues.
+    pub fn route_through(&self, router: RouterId) {
+        self.router.get_or_init(|| router);
+    }
+
+    #[inline]
+    pub(crate) fn router(&self) -> Option<RouterId> {
+        self.router.get().copied()
     }
 
     /// Its commands so far.

@@ -31,5 +31,6 @@ pub use controller::Controller;
 pub use device::{Device, Hold, spawn_vital};
 pub use file::{FileOp, FileState, KernelFile, Served};
 pub use medium::Medium;
+pub use poller::router::{Attachment, RoutedDisk, RouterId};
 pub use shortcut::{Namespace, Shortcut};
 pub use timing::Timing;

@@ -7,6 +7,7 @@ pub mod chain;
 pub mod control;
 pub mod host;
 pub mod memory;
+pub mod notify;
 pub mod registers;
 pub mod ring;
 pub mod socket;

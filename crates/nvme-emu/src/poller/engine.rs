@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
-use byway_iommu_model::{Access, Guard, Seen, Table};
+use byway_iommu_model::{Access, Guard, Pasid, Seen, Table};
 use byway_nvme::spec::{Command, Status};
 
 use super::block::{BlockIo, Transfer};
@@ -22,7 +22,7 @@ use crate::{Client, Medium};
 /// The most commands that a lane starts in one turn.
 pub const BATCH: usize = 16;
 /// A turn ends once it has this many bytes to copy.
-const TURN_BYTES: usize = 128 << 10;
+pub const TURN_BYTES: usize = 128 << 10;
 
 /// What became of a command.
 pub enum Step<'g> {
@@ -113,9 +113,28 @@ impl Engine {
         bytes: &mut usize,
     ) -> Result<Step<'g>, Failure> {
         let request = Request::decode(command, &client.namespaces)?;
+        self.serve(guard, shared, client, client.pasid, ticket, command, request, false, bytes)
+    }
+
+    /// Serves a request on a window of `pasid`, with the buffer that `command` names in `client`'s
+    /// memory. With `kernel`, a worker gets it even if the medium could serve it.
+    #[inline(always)]
+    #[allow(clippy::too_many_arguments, reason = "it is inlined")]
+    pub fn serve<'g>(
+        &mut self,
+        guard: &'g Guard<'g>,
+        shared: &'g Shared,
+        client: &'g Arc<Client>,
+        pasid: Pasid,
+        ticket: Ticket,
+        command: &Command,
+        request: Request,
+        kernel: bool,
+        bytes: &mut usize,
+    ) -> Result<Step<'g>, Failure> {
         let window = shared.iommu.window(
             guard,
-            client.pasid,
+            pasid,
             request.window.0,
             request.device,
             request.file_access(),
@@ -133,6 +152,7 @@ impl Engine {
             shared.medium(request.device).ok_or(Status::INVALID_NAMESPACE)?,
             &data,
         ) {
+            _ if kernel => None,
             (Op::Read | Op::Write, Medium::Memory(medium), Some(data)) => {
                 let step = memory::transfer(&admitted, medium.view(), data.clone())?;
                 match &shared.timing {

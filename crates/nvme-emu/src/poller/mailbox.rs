@@ -31,6 +31,8 @@ pub enum Message {
     Retry(Ticket, Command),
     /// The file system has served some hops of a chain.
     Chain(Box<Run>),
+    /// Something to do to a routed disk.
+    Router(super::router::Order),
     Stop,
 }
 

@@ -11,6 +11,7 @@ mod engine;
 mod lane;
 mod mailbox;
 mod memory;
+pub mod router;
 mod uring;
 
 use std::collections::HashMap;
@@ -29,6 +30,7 @@ pub use self::chain::Function;
 use self::engine::{BATCH, Engine};
 pub use self::lane::{Lane, Sq, Ticket};
 pub use self::mailbox::{LaneId, Mailbox, Message};
+use self::router::Routers;
 pub use self::uring::{Registration, Registry};
 use self::uring::{Ring, Tag};
 use crate::Client;
@@ -81,6 +83,7 @@ impl Lanes {
 /// A poller that has not started, or is running.
 pub struct Poller {
     lanes: Lanes,
+    routers: Routers,
     engine: Engine,
     reader: Reader,
     mail: Receiver<Message>,
@@ -101,6 +104,7 @@ impl Poller {
         };
         Ok(Self {
             lanes: Lanes::default(),
+            routers: Routers::default(),
             engine,
             reader: Reader::default(),
             mail,
@@ -142,6 +146,7 @@ impl Poller {
                 if now - last_parking > PARK_AFTER {
                     last_parking = now;
                     self.lanes.park(false);
+                    self.routers.park(false);
                 }
             } else if idle > spin.get()
                 || (self.engine.jobs > 0
@@ -165,10 +170,27 @@ impl Poller {
             let ready = lane.ready(BATCH as u32);
             if ready > 0 || !lane.deferred.is_empty() || lane.chains.has_work() {
                 (worked, lane.used) = (true, true);
-                self.engine.turn(&self.reader.enter(), shared, client, key, lane, ready);
+                match client.router() {
+                    None => {
+                        self.engine.turn(&self.reader.enter(), shared, client, key, lane, ready)
+                    }
+                    Some(id) => self.routers.turn(
+                        &mut self.engine,
+                        &self.reader.enter(),
+                        shared,
+                        id,
+                        client,
+                        key,
+                        lane,
+                        ready,
+                    ),
+                }
                 lane.show_cpu(self.cpu);
                 lane.notify(&shared.interrupter);
             }
+        }
+        if !self.routers.is_idle() {
+            worked |= self.poll_routers(shared, worked);
         }
         if self.engine.block.channels.is_busy() {
             worked |= self.poll_channels();
@@ -209,6 +231,10 @@ impl Poller {
         if polls_drive && idle < DRIVE_SPIN {
             return;
         }
+        self.routers.park(true);
+        if !self.routers.is_idle() {
+            return;
+        }
         self.lanes.park(true);
         // A lane that would not park has just got work, or has a host that must be polled.
         if self.lanes.active.iter().any(|key| self.lanes.all[*key].1.ready(1) > 0) {
@@ -227,8 +253,11 @@ impl Poller {
             Tag::Block { key, len } => self.on_block_result(key, len, completion.result()),
             Tag::Kick(pasid) => {
                 let Lanes { all, active, by_pasid } = &mut self.lanes;
-                let Some(keys) = by_pasid.get(&pasid) else { return };
-                if watch_ended && completion.result() != -libc::ECANCELED {
+                let renew = watch_ended && completion.result() != -libc::ECANCELED;
+                let Some(keys) = by_pasid.get(&pasid) else {
+                    return self.routers.on_kick(&mut self.engine, pasid, renew);
+                };
+                if renew {
                     ring.watch(all[keys[0]].0.kick(), tag);
                 }
                 active.extend(
@@ -248,7 +277,7 @@ impl Poller {
     }
 
     fn complete_direct(&mut self, ticket: Ticket, outcome: Outcome) {
-        if ticket.is_hop() {
+        if ticket.is_hop() && !self.is_step(ticket) {
             return self.lanes.wake(ticket.lane as usize).chains.on_read(ticket, outcome);
         }
         self.lanes.all[ticket.lane as usize].0.counters[self.engine.index].add_direct();
@@ -256,6 +285,9 @@ impl Poller {
     }
 
     fn complete(&mut self, ticket: Ticket, outcome: Outcome) {
+        if self.is_step(ticket) {
+            return self.on_step(ticket, Some(outcome));
+        }
         let lane = self.lanes.wake(ticket.lane as usize);
         lane.complete(ticket, outcome);
         lane.show_cpu(self.cpu);
@@ -304,12 +336,16 @@ impl Poller {
             }
             Message::Retry(ticket, command) => {
                 self.engine.jobs -= 1;
-                lanes.wake(ticket.lane as usize).deferred.push_back((ticket, command));
+                if self.is_step(ticket) {
+                    return self.on_step(ticket, None);
+                }
+                self.lanes.wake(ticket.lane as usize).deferred.push_back((ticket, command));
             }
             Message::Chain(run) => {
                 self.engine.jobs -= 1;
                 lanes.wake(run.ticket.lane as usize).chains.resume(run);
             }
+            Message::Router(order) => self.routers.on_order(&mut self.engine, order),
             Message::Stop => self.stopping = true,
         }
     }
