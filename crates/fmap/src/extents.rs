@@ -93,7 +93,7 @@ pub struct Extents(Option<Index<Index<Entry>>>);
 
 impl Extents {
     /// Looks up an offset, in logarithmic time at worst.
-    #[inline]
+    #[inline(always)]
     pub fn at(&self, offset: u64) -> Run {
         let hole = |end: u64| Run { address: None, len: end - offset, shared: false };
         let Some(root) = &self.0 else { return hole(u64::MAX) };

@@ -5,6 +5,9 @@
 
 use std::sync::Arc;
 
+/// Up to this many items are counted instead, which has no branch to mispredict.
+const FEW: usize = 16;
+
 /// Something that sits at a file offset.
 pub trait Keyed {
     fn key(&self) -> u64;
@@ -33,9 +36,12 @@ impl<T: Keyed> Index<T> {
     }
 
     /// The position of the last item at or before `key`; zero if there is none.
-    #[inline]
+    #[inline(always)]
     pub fn floor(&self, key: u64) -> usize {
         let items = &*self.items;
+        if items.len() <= FEW {
+            return items[1..].iter().filter(|item| item.key() <= key).count();
+        }
         let guess = (u128::from(key.saturating_sub(self.first)) * u128::from(self.slope)) >> 64;
         let mut low = (guess as usize).min(items.len() - 1);
         let (mut high, mut step) = (low + 1, 1);

@@ -66,7 +66,7 @@ impl<M> DmaSpace<M> {
     }
 
     /// The region that holds `iova`. A command that outlasts the guard clones it.
-    #[inline]
+    #[inline(always)]
     pub fn translate<'g>(
         &'g self,
         guard: &'g Guard<'_>,
@@ -74,7 +74,13 @@ impl<M> DmaSpace<M> {
         access: Access,
     ) -> Result<&'g Arc<DmaRegion<M>>, Fault> {
         let regions = self.published.load(guard).ok_or(Fault::Unmapped)?.get();
-        let at = regions.partition_point(|region| region.iovas.end <= iova);
+        let before = |region: &Arc<DmaRegion<M>>| region.iovas.end <= iova;
+        // Each step of a binary search waits for the last, which costs more than a short scan.
+        let at = if regions.len() <= 8 {
+            regions.iter().take_while(|region| before(region)).count()
+        } else {
+            regions.partition_point(before)
+        };
         let region =
             regions.get(at).filter(|region| region.iovas.start <= iova).ok_or(Fault::Unmapped)?;
         if region.access.allows(access) { Ok(region) } else { Err(Fault::Denied) }

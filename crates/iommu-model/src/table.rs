@@ -42,6 +42,20 @@ impl Table {
         range.start < self.withheld.end && self.withheld.start < range.end
     }
 
+    /// Whether the device may serve `range` at all, wherever its blocks are.
+    #[inline]
+    fn admits(&self, range: &Range<u64>, write: bool) -> bool {
+        !self.withholds(range) && (!write || (self.writable && range.end <= self.size))
+    }
+
+    /// The address of `range`, if [`translate`](Self::translate) would give all of it in one piece.
+    #[inline(always)]
+    pub fn contiguous(&self, range: Range<u64>, write: bool) -> Option<u64> {
+        let run = self.extents.at(range.start);
+        let whole = range.end <= self.size && range.end - range.start <= run.len;
+        run.address.filter(|_| whole && self.admits(&range, write) && !(write && run.shared))
+    }
+
     /// Visits the block ranges that a read or write of `range` touches, in order, and returns how
     /// many bytes they hold: fewer than asked at the end of the file. Returns `None` if the kernel
     /// must serve the transfer, in which case the ranges visited mean nothing.
@@ -52,7 +66,7 @@ impl Table {
         write: bool,
         mut visit: impl FnMut(BlockRange),
     ) -> Option<usize> {
-        if self.withholds(&range) || (write && (!self.writable || range.end > self.size)) {
+        if !self.admits(&range, write) {
             return None;
         }
         let (mut offset, end) = (range.start, range.end.min(self.size));

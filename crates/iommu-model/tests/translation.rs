@@ -56,6 +56,28 @@ fn only_private_written_blocks_inside_the_size_are_written() {
 }
 
 #[test]
+fn contiguous_agrees_with_translate() {
+    let edges = [0, 1, 4095, 4096, 8192, 9000, 12288, 12999, 13000, 13001];
+    for table in [
+        table(),
+        Table { withheld: 12288..u64::MAX, ..table() },
+        Table { writable: false, ..table() },
+    ] {
+        for (start, end, write) in edges
+            .iter()
+            .flat_map(|&start| {
+                edges.iter().flat_map(move |&end| [(start, end, false), (start, end, true)])
+            })
+            .filter(|(start, end, _)| start < end)
+        {
+            let whole = ranges(&table, start..end, write)
+                .filter(|ranges| ranges.len() == 1 && ranges[0].1 as u64 == end - start);
+            assert_eq!(table.contiguous(start..end, write), whole.and_then(|ranges| ranges[0].0));
+        }
+    }
+}
+
+#[test]
 fn a_withheld_tail_hides_the_size_and_spares_the_rest() {
     let table = Table { withheld: 12288..u64::MAX, ..table() };
     assert_eq!(ranges(&table, 50000..50001, false), None);

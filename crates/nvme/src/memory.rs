@@ -289,6 +289,47 @@ impl<'a> View<'a> {
     }
 }
 
+/// Copies whose stores go around the cache. Other threads may not see them, whatever else is stored
+/// or fenced, until the stream is dropped.
+#[derive(Debug, Default)]
+pub struct Stream(PhantomData<*const ()>);
+
+impl Stream {
+    /// Copies `from` to the start of `to`, which does not overlap it.
+    #[inline]
+    pub fn copy(&mut self, from: View<'_>, to: View<'_>) {
+        let to = to.slice(0, from.len);
+        #[cfg(target_arch = "x86_64")]
+        if (to.as_ptr().addr() | to.len).is_multiple_of(LINE) {
+            use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
+            for line in (0..to.len).step_by(LINE) {
+                for at in [line, line + 16, line + 32, line + 48] {
+                    // SAFETY: the 16 bytes are inside both ranges, and aligned in the target.
+                    unsafe {
+                        _mm_stream_si128(
+                            to.as_ptr().add(at).cast(),
+                            _mm_loadu_si128(from.as_ptr().add(at).cast()),
+                        )
+                    };
+                }
+            }
+            return;
+        }
+        to.copy_from_view(from);
+    }
+}
+
+impl Drop for Stream {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: every x86-64 processor has the instruction.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::x86_64::_mm_sfence()
+        };
+    }
+}
+
 /// A range of a mapping that keeps the mapping alive.
 #[derive(Clone, Debug)]
 pub struct Span {

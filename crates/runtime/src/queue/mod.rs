@@ -290,7 +290,7 @@ impl Queue {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_ready(&mut self) -> Option<Completion> {
         self.notice_fork();
         if let Some(completion) = self.finished.pop_front() {
@@ -300,13 +300,13 @@ impl Queue {
         Some(self.complete(&completion))
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, completion: &spec::Completion) -> Completion {
         let completion = self.interpret(usize::from(completion.cid), self.outcome(completion));
         self.release(completion)
     }
 
-    #[inline]
+    #[inline(always)]
     fn interpret(&mut self, index: usize, outcome: Result<usize, Failure>) -> Completion {
         self.buffers.take_back(index);
         let result = match outcome {
@@ -322,7 +322,7 @@ impl Queue {
         Completion { slot: index, result }
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, completion: Completion) -> Completion {
         self.slots[completion.slot].busy = false;
         self.in_flight -= 1;
