@@ -6,7 +6,7 @@ FEATURES ?=
 
 BUILD_PACKAGES := gcc libc6-dev
 DEMO_PACKAGES := $(BUILD_PACKAGES) e2fsprogs mount util-linux
-TEST_PACKAGES := $(DEMO_PACKAGES) xfsprogs
+TEST_PACKAGES := $(DEMO_PACKAGES) xfsprogs dpkg-dev git systemd
 TEST_PACKAGES += qemu-utils cryptsetup-bin
 TEST_PACKAGES += clang libclang-dev libelf-dev zlib1g-dev pkg-config
 TEST_PACKAGES += qemu-system-x86 busybox-static kmod xz-utils
@@ -26,7 +26,7 @@ RUN_TESTS_AS_ROOT ?= $(SUDO)
 # Cargo starts each test program through this.
 RUNNER := $(if $(RUN_TESTS_AS_ROOT),--config 'target."cfg(unix)".runner = "$(RUN_TESTS_AS_ROOT) -E"')
 
-.PHONY: demo test lint bench build demo-packages test-packages
+.PHONY: demo test lint bench build package test-install demo-packages test-packages
 
 demo: build
 	$(SUDO) $(TARGET)/release/byway demo
@@ -44,6 +44,15 @@ lint: test-packages
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets $(FEATURES) -- -D warnings
 	$(CARGO) --config 'build.rustdocflags = ["-D", "warnings"]' doc --workspace --no-deps $(FEATURES)
+
+package: test-packages
+	$(CARGO) build --release -p byway-cli -p byway-c-api $(FEATURES)
+	rm -f $(TARGET)/byway_*.deb
+	scripts/package $(TARGET)/release $(TARGET)
+
+test-install: package
+	SUDO='$(SUDO)' tests/install/from-package $(TARGET)/byway_*.deb
+	SUDO='$(SUDO)' tests/install/from-git
 
 demo-packages:
 	@SUDO='$(SUDO)' scripts/install-packages $(DEMO_PACKAGES)

@@ -13,6 +13,7 @@ mod daemon;
 mod demo;
 mod doctor;
 mod drive;
+mod generate;
 mod image;
 mod kv;
 mod serve;
@@ -59,6 +60,9 @@ enum Command {
     Bpf(bpf::Args),
     /// Measure Byway beside the kernel and SPDK
     Bench(bench::Args),
+    /// Write man pages or shell completions
+    #[command(subcommand)]
+    Generate(generate::Args),
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
@@ -72,6 +76,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Kv(args) => kv::run(args),
         Command::Bpf(args) => bpf::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Generate(args) => generate::run(args),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod attributes;
 mod chains;
+mod command;
 mod containers;
 mod crash;
 mod extents;
@@ -16,6 +17,7 @@ mod semantics;
 mod sharing;
 #[allow(dead_code, unused_imports, reason = "a toolbox: not every build uses every tool")]
 mod support;
+mod volumes;
 
 fn main() -> std::process::ExitCode {
     support::runner::main()
