@@ -5,7 +5,6 @@ use std::fs;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
@@ -211,27 +210,9 @@ impl Shared {
     }
 }
 
-/// Binds the socket, replacing one that a dead daemon left and nothing else.
 fn listen(path: &Path, mode: u32) -> Result<UnixListener, StartError> {
-    let failed = |error: io::Error| StartError::Socket(path.to_owned(), error);
-    if let Some(parent) =
-        path.parent().filter(|parent| !parent.as_os_str().is_empty() && !parent.exists())
-    {
-        fs::DirBuilder::new().recursive(true).mode(0o755).create(parent).map_err(failed)?;
-        fs::set_permissions(parent, fs::Permissions::from_mode(0o755)).map_err(failed)?;
-    }
-    if let Ok(existing) = fs::symlink_metadata(path) {
-        if !existing.file_type().is_socket() {
-            return Err(failed(io::Error::other("something that is not a socket is there")));
-        }
-        match UnixStream::connect(path) {
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                fs::remove_file(path).map_err(failed)?
-            }
-            _ => return Err(StartError::SocketInUse(path.to_owned())),
-        }
-    }
-    let listener = UnixListener::bind(path).map_err(failed)?;
-    fs::set_permissions(path, fs::Permissions::from_mode(mode)).map_err(failed)?;
-    Ok(listener)
+    byway_nvme::socket::listen(path, mode).map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => StartError::SocketInUse(path.to_owned()),
+        _ => StartError::Socket(path.to_owned(), error),
+    })
 }

@@ -1,24 +1,27 @@
 //! One client's connection: its requests, its windows and its controller.
 
+mod disk;
+mod running;
+
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
-use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
-use std::thread::JoinHandle;
 
 use byway_iommu_model::{Access, Pasid};
 use byway_nvme::control::{self, Reason, Reply, Request, Route};
+use byway_nvme::disk::Source;
 use byway_nvme::vendor::WindowId;
-use byway_nvme_emu::{Claim, Client, Controller, Namespaces, OpCounts};
+use byway_nvme_emu::{Claim, Client, Namespaces, OpCounts};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
+use self::running::Running;
 use crate::credentials::Credentials;
 use crate::daemon::{Shared, User};
 use crate::error::Refusal;
@@ -44,23 +47,33 @@ pub struct Session {
     pub socket: UnixStream,
     user: User,
     client: OnceLock<Arc<Client>>,
-    /// The controller's socket and thread.
-    controller: Mutex<Option<(Arc<UnixStream>, JoinHandle<()>)>>,
+    controller: Mutex<Option<Running>>,
+    disk: Mutex<disk::Hosts>,
     opens: Mutex<HashMap<WindowId, Open>>,
 }
 
 impl Session {
     pub fn new(pasid: Pasid, socket: UnixStream, credentials: Credentials, user: User) -> Self {
-        let (client, controller, opens) = Default::default();
-        Self { pasid, credentials: Arc::new(credentials), socket, user, client, controller, opens }
+        let (client, controller, disk, opens) = Default::default();
+        Self {
+            pasid,
+            credentials: Arc::new(credentials),
+            socket,
+            user,
+            client,
+            controller,
+            disk,
+            opens,
+        }
     }
 
-    pub fn client(&self) -> Option<&Arc<Client>> {
-        self.client.get()
+    /// Its own controller's client, and its disk's.
+    pub fn clients(&self) -> Vec<Arc<Client>> {
+        self.client.get().cloned().into_iter().chain(self.disk.lock().client()).collect()
     }
 
     pub fn ops(&self) -> OpCounts {
-        self.client().map(|client| client.ops()).unwrap_or_default()
+        self.client.get().map(|client| client.ops()).unwrap_or_default() + self.disk.lock().ops()
     }
 
     pub fn files(&self) -> Vec<Arc<OwnedFile>> {
@@ -102,10 +115,8 @@ impl Session {
     /// Waits for the client's commands in flight, and frees all that it held. Only then may its
     /// socket close: the client takes that to mean that none of its writes can still land.
     pub fn end(&self, shared: &Shared) {
-        if let Some((socket, thread)) = self.controller.lock().take() {
-            let _ = socket.shutdown(Shutdown::Both);
-            let _ = thread.join();
-        }
+        self.detach_disk(shared, |_| true);
+        drop(self.controller.lock().take());
         let opens = std::mem::take(&mut *self.opens.lock());
         opens.into_iter().for_each(|(window, open)| close(shared, window, &open));
     }
@@ -116,7 +127,7 @@ impl Session {
                 devices: shared.dirs.iter().map(|dir| dir.volume.device).collect(),
             },
             Request::Controller => {
-                return Ok((Reply::Done, self.start_controller(shared, Namespaces::Files)?));
+                return Ok((Reply::Done, self.start_controller(shared)?));
             }
             Request::Open => self.open(shared, fds)?,
             Request::Attach(window) => Reply::Route(self.file(window)?.0.refresh()),
@@ -135,8 +146,12 @@ impl Session {
             }
             Request::Close(window) => {
                 let open = self.opens.lock().remove(&window).ok_or_else(no_such_window)?;
+                self.detach_disk(shared, |source| source == Source::File(window));
                 close(shared, window, &open);
                 Reply::Done
+            }
+            Request::Disk { source, shape } => {
+                self.attach_disk(shared, source, shape, fds).map(|()| Reply::Done)?
             }
             Request::Status => Reply::Status(status::report(shared, self.credentials.uid)),
             Request::Pause { dir, paused } => self.pause(shared, &dir, paused)?,
@@ -153,31 +168,17 @@ impl Session {
     }
 
     /// Returns the client's end of the vfio-user socket, and its kick eventfd.
-    fn start_controller(
-        &self,
-        shared: &Arc<Shared>,
-        namespaces: Namespaces,
-    ) -> Result<Vec<OwnedFd>, Refusal> {
+    fn start_controller(&self, shared: &Arc<Shared>) -> Result<Vec<OwnedFd>, Refusal> {
         let client = shared.files.device.new_client(
             self.pasid,
-            namespaces,
+            Namespaces::Files,
             self.user.controllers.clone(),
         )?;
         let ((ours, theirs), kick) = (UnixStream::pair()?, client.kick().try_clone_to_owned()?);
         self.client
             .set(Arc::clone(&client))
             .map_err(|_| Refusal::new(Errno::EXIST, "a connection has one controller"))?;
-        let (ours, shared) = (Arc::new(ours), Arc::clone(shared));
-        let socket = Arc::clone(&ours);
-        let thread = std::thread::Builder::new().name("byway-control".into()).spawn(move || {
-            if let Err(error) = Controller::new(&shared.files.device, client)
-                .and_then(|mut controller| controller.serve(&socket))
-            {
-                tracing::debug!("a controller's connection ended: {error}");
-            }
-            let _ = socket.shutdown(Shutdown::Both);
-        })?;
-        *self.controller.lock() = Some((ours, thread));
+        *self.controller.lock() = Some(Running::start(shared, client, ours)?);
         Ok(vec![theirs.into(), kick])
     }
 

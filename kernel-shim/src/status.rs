@@ -20,15 +20,15 @@ pub fn report(shared: &Shared, asker: Uid) -> Status {
         total.direct += ops.direct;
         total.kernel += ops.kernel;
         // A connection that only asks questions has no controller and no file, and is no client.
-        let client = session.client();
-        if (client.is_some() || !opens.is_empty())
+        let controllers = session.clients();
+        if !(controllers.is_empty() && opens.is_empty())
             && (asker.is_root() || asker == session.credentials.uid)
         {
             clients.push(ClientStatus {
                 pid: session.credentials.pid as u32,
                 uid: session.credentials.uid.as_raw(),
-                queues: client.map_or(0, |client| client.queues()),
-                dma_bytes: client.map_or(0, |client| client.dma_bytes()),
+                queues: controllers.iter().map(|client| client.queues()).sum(),
+                dma_bytes: controllers.iter().map(|client| client.dma_bytes()).sum(),
                 files: opens.len() as u64,
                 direct_ops: ops.direct,
                 kernel_ops: ops.kernel,

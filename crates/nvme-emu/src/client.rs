@@ -1,5 +1,7 @@
 //! What a client's controller, its pollers and the shim all know about it.
 
+pub(crate) mod health;
+
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,10 +9,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use byway_iommu_model::{Access, DmaSpace, Guard, Pasid};
-use byway_nvme::vendor::Handle;
+use byway_nvme::disk::Shape;
+use byway_nvme::spec::SECTOR_SHIFT;
+use byway_nvme::vendor::{Handle, MAX_TRANSFER};
 use parking_lot::{Mutex, RwLock};
 use rustix::event::{EventfdFlags, eventfd};
 
+use self::health::Health;
 use crate::dma::{ClientMemory, Segment};
 use crate::failure::Failure;
 use crate::interrupt::Interrupter;
@@ -27,9 +32,29 @@ pub enum Namespaces {
     Disk {
         /// The file.
         handle: Handle,
-        /// Its size in logical blocks.
-        blocks: u64,
+        /// What the host is told of it.
+        shape: Shape,
     },
+}
+
+impl Namespaces {
+    /// The disk, if this is one.
+    #[inline]
+    pub(crate) fn shape(&self) -> Option<&Shape> {
+        if let Self::Disk { shape, .. } = self { Some(shape) } else { None }
+    }
+
+    pub(crate) fn block_shift(&self) -> u32 {
+        self.shape().map_or(SECTOR_SHIFT, Shape::block_shift)
+    }
+
+    pub(crate) fn max_transfer(&self) -> usize {
+        self.shape().map_or(MAX_TRANSFER, |disk| disk.max_transfer as usize)
+    }
+
+    pub(crate) fn deallocates(&self) -> bool {
+        self.shape().is_some_and(|disk| disk.deallocates)
+    }
 }
 
 /// Commands served, by route.
@@ -39,6 +64,14 @@ pub struct OpCounts {
     pub direct: u64,
     /// Through the file system.
     pub kernel: u64,
+}
+
+impl std::ops::Add for OpCounts {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { direct: self.direct + other.direct, kernel: self.kernel + other.kernel }
+    }
 }
 
 /// One poller's counts for one client. Only that poller writes them.
@@ -71,8 +104,11 @@ pub struct Client {
     pub(crate) functions: RwLock<HashMap<u32, Arc<Function>>>,
     pub(crate) counters: Box<[Counters]>,
     pub(crate) backlog: Mutex<Backlog>,
-    /// CSTS.CFS: set when the client breaks its queues, cleared by a reset.
+    /// CSTS.CFS: set when the client breaks its admin queue, cleared by a reset.
     pub(crate) fatal: AtomicBool,
+    /// Whether the host has turned the write cache off.
+    pub(crate) write_through: AtomicBool,
+    pub(crate) health: Mutex<Health>,
     pub(crate) queues: AtomicU64,
     kick: OwnedFd,
     router: OnceLock<RouterId>,
@@ -95,6 +131,8 @@ impl Client {
             counters: (0..pollers).map(|_| Counters::default()).collect(),
             backlog: Mutex::default(),
             fatal: AtomicBool::new(false),
+            write_through: AtomicBool::new(false),
+            health: Mutex::default(),
             queues: AtomicU64::new(0),
             router: OnceLock::new(),
             kick: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,

@@ -1,12 +1,17 @@
 //! Turns an I/O command into a checked request.
 
+mod dataset;
+
+use std::sync::atomic::Ordering::Relaxed;
+
 use byway_iommu_model::{Access, DeviceId};
+use byway_nvme::disk::Shape;
 use byway_nvme::spec::{Command, SECTOR_SHIFT, Status, nvm};
-use byway_nvme::vendor::{self, MAX_TRANSFER, WindowId};
+use byway_nvme::vendor::{self, Handle, MAX_TRANSFER, WindowId};
 use rustix::fs::FallocateFlags;
 
-use crate::Namespaces;
 use crate::failure::{Failure, Outcome};
+use crate::{Client, Namespaces};
 
 /// What a command asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,11 +20,19 @@ pub enum Op {
     Write,
     WriteZeroes,
     Append,
-    Sync { all: bool },
+    Sync {
+        all: bool,
+    },
     Resize,
-    Allocate { mode: u32 },
+    Allocate {
+        mode: u32,
+    },
     PreallocateWritten,
-    Stamp { recheck: bool },
+    Stamp {
+        recheck: bool,
+    },
+    /// Dataset Management. The request's bytes are its list of ranges, which may be empty.
+    Deallocate,
 }
 
 /// A command whose own fields are valid. Whether the client may do it is the IOMMU's to say.
@@ -40,11 +53,13 @@ pub struct Request {
 
 impl Request {
     #[inline]
-    pub fn decode(command: &Command, namespaces: &Namespaces) -> Result<Self, Failure> {
-        let request = if command.opcode < 0x80 {
-            Self::standard(command, namespaces)
-        } else {
-            Self::vendor(command, namespaces)
+    pub fn decode(command: &Command, client: &Client) -> Result<Self, Failure> {
+        let request = match &client.namespaces {
+            Namespaces::Disk { handle, shape } => {
+                return Ok(Self::on_disk(command, *handle, shape, client)?);
+            }
+            Namespaces::Files if command.opcode < 0x80 => Self::standard(command),
+            Namespaces::Files => Self::vendor(command),
         }?;
         let too_far =
             request.offset.checked_add(request.len).is_none_or(|end| end > i64::MAX as u64);
@@ -55,9 +70,8 @@ impl Request {
     }
 
     #[inline]
-    fn vendor(command: &Command, namespaces: &Namespaces) -> Result<Self, Status> {
+    fn vendor(command: &Command) -> Result<Self, Status> {
         let op = match command.opcode {
-            _ if !matches!(namespaces, Namespaces::Files) => return Err(Status::INVALID_OPCODE),
             vendor::READ_BYTES => Op::Read,
             vendor::WRITE_BYTES => Op::Write,
             vendor::APPEND => Op::Append,
@@ -82,30 +96,20 @@ impl Request {
 
     /// Among files, Flush names its file as the others do, by a VBA in dwords 10 and 11.
     #[inline]
-    fn standard(command: &Command, namespaces: &Namespaces) -> Result<Self, Status> {
+    fn standard(command: &Command) -> Result<Self, Status> {
         let (op, blocks) = match command.opcode {
+            _ if command.flags & !Command::SGL != 0 => return Err(Status::INVALID_FIELD),
             nvm::READ => (Op::Read, command.block_count()),
             nvm::WRITE => (Op::Write, command.block_count()),
             nvm::WRITE_ZEROES => (Op::WriteZeroes, command.block_count()),
             nvm::FLUSH => (Op::Sync { all: false }, 0),
             _ => return Err(Status::INVALID_OPCODE),
         };
-        let (nsid, (window, offset)) = match *namespaces {
-            Namespaces::Files => (command.nsid, WindowId::split(command.start())),
-            Namespaces::Disk { handle, blocks: size } => {
-                let lba = if blocks == 0 { 0 } else { command.start() };
-                if command.nsid != 1 && !(blocks == 0 && command.nsid == u32::MAX) {
-                    return Err(Status::INVALID_NAMESPACE);
-                } else if lba.checked_add(blocks).is_none_or(|end| end > size) {
-                    return Err(Status::LBA_OUT_OF_RANGE);
-                }
-                (handle.nsid, (handle.window, lba << SECTOR_SHIFT))
-            }
-        };
+        let (window, offset) = WindowId::split(command.start());
         let fua = matches!(op, Op::Write | Op::WriteZeroes) && command.cdw12 & nvm::FUA != 0;
         Ok(Self {
             op,
-            device: DeviceId(nsid),
+            device: DeviceId(command.nsid),
             window,
             offset,
             len: blocks << SECTOR_SHIFT,
@@ -114,12 +118,61 @@ impl Request {
         })
     }
 
+    /// A disk has the standard commands only, and they reach nothing but its own file.
+    #[inline]
+    fn on_disk(
+        command: &Command,
+        handle: Handle,
+        shape: &Shape,
+        client: &Client,
+    ) -> Result<Self, Status> {
+        let mut request = if command.opcode == nvm::DATASET_MANAGEMENT && shape.deallocates {
+            // Its other attributes are hints about use, which change nothing.
+            let ranges = (command.cdw10 as u8 as usize + 1)
+                * usize::from(command.cdw11 & nvm::DEALLOCATE != 0);
+            let flush = Self::standard(&Command { opcode: nvm::FLUSH, ..*command })?;
+            Self { op: Op::Deallocate, len: (ranges * dataset::RANGE) as u64, ..flush }
+        } else {
+            Self::standard(command)?
+        };
+        (request.device, request.window, request.offset) =
+            (DeviceId(handle.nsid), handle.window, 0);
+        let is_flush = command.opcode == nvm::FLUSH;
+        if command.nsid != 1 && !(is_flush && command.nsid == u32::MAX) {
+            return Err(Status::INVALID_NAMESPACE);
+        } else if is_flush {
+            return Ok(request);
+        } else if request.op != Op::Read {
+            if shape.read_only {
+                return Err(Status::WRITE_PROTECTED);
+            }
+            request.fua |= client.write_through.load(Relaxed);
+        }
+        if request.op != Op::Deallocate {
+            let (lba, blocks) = (command.start(), command.block_count());
+            (request.offset, request.len) =
+                (lba << shape.block_shift(), blocks << shape.block_shift());
+            if request.op != Op::WriteZeroes && request.len > shape.max_transfer.into() {
+                return Err(Status::INVALID_FIELD);
+            } else if lba.saturating_add(blocks) > shape.blocks() {
+                return Err(Status::LBA_OUT_OF_RANGE);
+            }
+        }
+        if request.op == Op::WriteZeroes
+            && command.cdw12 & nvm::ZEROES_DEALLOCATE != 0
+            && shape.deallocates
+        {
+            request.op = Op::Allocate { mode: Self::PUNCH_MODE };
+        }
+        Ok(request)
+    }
+
     /// The right that it needs to the file.
     #[inline]
     pub fn file_access(&self) -> Access {
         match self.op {
             Op::Read => Access::READ,
-            Op::Write | Op::WriteZeroes => Access::WRITE,
+            Op::Write | Op::WriteZeroes | Op::Deallocate => Access::WRITE,
             // The kernel allows all of these through a descriptor opened to append.
             Op::Append | Op::Resize | Op::Allocate { .. } | Op::PreallocateWritten => {
                 Access::APPEND
@@ -133,13 +186,14 @@ impl Request {
     pub fn buffer_access(&self) -> Option<Access> {
         match self.op {
             Op::Read => Some(Access::WRITE),
-            Op::Write | Op::Append => Some(Access::READ),
+            Op::Write | Op::Append | Op::Deallocate => Some(Access::READ),
             _ => None,
         }
     }
 
     /// The `fallocate` mode that stands in for Write Zeroes.
     pub const ZERO_MODE: u32 = FallocateFlags::ZERO_RANGE.bits();
+    const PUNCH_MODE: u32 = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE).bits();
 
     /// The outcome of a transfer that moved `bytes`.
     #[inline]

@@ -67,7 +67,13 @@ impl Job {
     /// `None` if the command is the device's to serve after all.
     fn execute(&self) -> Result<Option<u64>, Failure> {
         let (request, open) = (&self.request, &self.window.file);
-        let bytes = match self.with_flat_buffer(|buffer| self.call(buffer))? {
+        let served = match request.op {
+            Op::Deallocate => {
+                request.deallocate(&self.client.namespaces, &self.buffer, &*open.kernel)?
+            }
+            _ => self.with_flat_buffer(|buffer| self.call(buffer))?,
+        };
+        let bytes = match served {
             // The device takes such a write only once the file's earlier changes are durable.
             Served::Direct if request.fua => {
                 return Ok(open.kernel.execute(FileOp::Sync { all: false }).map(|_| None)?);
@@ -102,6 +108,7 @@ impl Job {
             Op::Resize => FileOp::Resize { size: offset },
             Op::Allocate { mode } => FileOp::Allocate { mode, offset, len },
             Op::PreallocateWritten => FileOp::PreallocateWritten { size: offset },
+            Op::Deallocate => return Err(Errno::INVAL),
             Op::Stamp { recheck } => FileOp::Stamp { recheck },
         })
     }

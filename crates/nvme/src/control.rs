@@ -12,6 +12,7 @@ use std::os::unix::net::UnixStream;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::disk::{Shape, Source};
 use crate::socket;
 use crate::vendor::{Handle, WindowId};
 
@@ -50,6 +51,14 @@ pub enum Request {
         dir: OsString,
         /// Whether to pause it, or else resume it.
         paused: bool,
+    },
+    /// Carries a vfio-user connection, on which the daemon is to be a disk's controller. Answered
+    /// by [`Reply::Done`].
+    Disk {
+        /// What holds the disk.
+        source: Source,
+        /// What its host is told.
+        shape: Shape,
     },
 }
 

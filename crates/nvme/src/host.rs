@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 use crate::memory::{SharedMemory, Span};
 use crate::registers::{self, Stride};
 use crate::ring::HostQueue;
-use crate::spec::{Command, Completion, PAGE, Status, admin};
+use crate::spec::{Command, Completion, PAGE, Status, admin, feature};
 use crate::vfio_user::{self as wire, Header, Message};
 use crate::wake::WakeFlags;
 
@@ -221,8 +221,7 @@ impl Driver {
         )?;
         let admin = layout.queue(&memory, &doorbells, stride, 0);
         let mut driver = Self { link, doorbells, stride, admin, free_ids: Vec::new() };
-        let ask =
-            Command { cdw10: admin::FEATURE_QUEUES.into(), ..Command::new(admin::GET_FEATURES, 0) };
+        let ask = Command { cdw10: feature::QUEUES.into(), ..Command::new(admin::GET_FEATURES, 0) };
         let queues_z = driver.admin(&ask)? as u16;
         driver.free_ids = (1..=queues_z.saturating_add(1)).rev().collect();
         Ok(driver)

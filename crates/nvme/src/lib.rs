@@ -5,6 +5,7 @@
 
 pub mod chain;
 pub mod control;
+pub mod disk;
 pub mod host;
 pub mod memory;
 pub mod notify;

@@ -157,6 +157,12 @@ impl DeviceSq {
         Self { head: Cursor::new(&ring, COMMAND), ring, doorbell, id }
     }
 
+    /// Carries the doorbell's value over to another place, and reads it there from now on.
+    pub fn move_doorbell(&mut self, to: Span) {
+        to.store(0, self.doorbell.load(0, Acquire), Release);
+        self.doorbell = to;
+    }
+
     /// The queue's identifier.
     #[inline]
     pub fn id(&self) -> u16 {
@@ -210,6 +216,12 @@ impl DeviceCq {
         doorbell.store(0, 0, Release);
         let tail = Cursor::new(&ring, COMPLETION);
         Self { free: tail.entries - 1, tail, ring, doorbell, reserved: 0 }
+    }
+
+    /// Carries the doorbell's value over to another place, and reads it there from now on.
+    pub fn move_doorbell(&mut self, to: Span) {
+        to.store(0, self.doorbell.load(0, Acquire), Release);
+        self.doorbell = to;
     }
 
     /// How many of `wanted` more commands would have an entry to complete into.

@@ -1,14 +1,18 @@
 //! Bytes and descriptors over a UNIX stream socket.
 
+use std::fs;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 
+use rustix::fs::Mode;
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
 /// The most descriptors that one message may carry.
@@ -64,4 +68,34 @@ pub fn receive(
         bytes = &mut bytes[received.bytes..];
     }
     Ok(())
+}
+
+/// Listens at `path`, whose permissions are never wider than `mode`. It replaces a socket that a
+/// dead process left, and nothing else: a live one is [`AddrInUse`](io::ErrorKind::AddrInUse).
+pub fn listen(path: &Path, mode: u32) -> io::Result<UnixListener> {
+    if let Some(parent) =
+        path.parent().filter(|parent| *parent != Path::new("") && !parent.exists())
+    {
+        fs::DirBuilder::new().recursive(true).mode(0o755).create(parent)?;
+        fs::set_permissions(parent, fs::Permissions::from_mode(0o755))?;
+    }
+    if let Ok(existing) = fs::symlink_metadata(path) {
+        if !existing.file_type().is_socket() {
+            return Err(io::Error::other("something that is not a socket is there"));
+        }
+        match UnixStream::connect(path) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                fs::remove_file(path)?
+            }
+            _ => return Err(rustix::io::Errno::ADDRINUSE.into()),
+        }
+    }
+    let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
+    let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+    // The name is made with the socket's own mode, less the umask.
+    rustix::fs::fchmod(&socket, Mode::from_raw_mode(mode))?;
+    rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?;
+    rustix::net::listen(&socket, -1)?;
+    fs::set_permissions(path, fs::Permissions::from_mode(mode))?;
+    Ok(socket.into())
 }

@@ -21,9 +21,30 @@ pub mod admin {
     pub const GET_FEATURES: u8 = 0x0a;
     pub const ASYNC_EVENT: u8 = 0x0c;
     pub const DOORBELL_BUFFER: u8 = 0x7c;
+}
 
-    /// The Number of Queues feature (section 5.21.1.7).
-    pub const FEATURE_QUEUES: u8 = 0x07;
+/// Feature identifiers (section 5.21.1).
+#[allow(missing_docs, reason = "the specification's names, shortened")]
+pub mod feature {
+    pub const ARBITRATION: u8 = 0x01;
+    pub const POWER: u8 = 0x02;
+    pub const TEMPERATURE: u8 = 0x04;
+    pub const ERROR_RECOVERY: u8 = 0x05;
+    pub const WRITE_CACHE: u8 = 0x06;
+    pub const QUEUES: u8 = 0x07;
+    pub const COALESCING: u8 = 0x08;
+    pub const VECTOR: u8 = 0x09;
+    pub const WRITE_ATOMICITY: u8 = 0x0a;
+    pub const EVENTS: u8 = 0x0b;
+}
+
+/// Log page identifiers (section 5.14.1).
+#[allow(missing_docs, reason = "the specification's names, shortened")]
+pub mod log {
+    pub const ERRORS: u8 = 0x01;
+    pub const HEALTH: u8 = 0x02;
+    pub const FIRMWARE: u8 = 0x03;
+    pub const EFFECTS: u8 = 0x05;
 }
 
 /// NVM command set opcodes (figure 346).
@@ -37,6 +58,10 @@ pub mod nvm {
 
     /// Force Unit Access, in dword 12 of a write.
     pub const FUA: u32 = 1 << 30;
+    /// In dword 12 of a Write Zeroes: the blocks may be deallocated.
+    pub const ZEROES_DEALLOCATE: u32 = 1 << 25;
+    /// In dword 11 of a Dataset Management: the ranges may be deallocated.
+    pub const DEALLOCATE: u32 = 1 << 2;
 }
 
 /// A submission queue entry (section 4.2).
@@ -167,10 +192,13 @@ impl Status {
     pub const INVALID_FIELD: Self = Self(0x002);
     pub const DATA_TRANSFER_ERROR: Self = Self(0x004);
     pub const INTERNAL_ERROR: Self = Self(0x006);
+    pub const ABORT_REQUESTED: Self = Self(0x007);
     pub const INVALID_NAMESPACE: Self = Self(0x00b);
+    pub const SEQUENCE_ERROR: Self = Self(0x00c);
     pub const DATA_SGL_LENGTH_INVALID: Self = Self(0x00f);
     pub const SGL_DESCRIPTOR_TYPE_INVALID: Self = Self(0x011);
     pub const PRP_OFFSET_INVALID: Self = Self(0x013);
+    pub const WRITE_PROTECTED: Self = Self(0x020);
     pub const LBA_OUT_OF_RANGE: Self = Self(0x080);
     pub const CAPACITY_EXCEEDED: Self = Self(0x081);
     pub const COMPLETION_QUEUE_INVALID: Self = Self(0x100);
@@ -180,6 +208,8 @@ impl Status {
     pub const INVALID_INTERRUPT_VECTOR: Self = Self(0x108);
     pub const INVALID_LOG_PAGE: Self = Self(0x109);
     pub const INVALID_QUEUE_DELETION: Self = Self(0x10c);
+    pub const FEATURE_NOT_SAVEABLE: Self = Self(0x10d);
+    pub const FEATURE_NOT_CHANGEABLE: Self = Self(0x10e);
     pub const WRITE_FAULT: Self = Self(0x280);
     pub const UNRECOVERED_READ_ERROR: Self = Self(0x281);
     pub const ACCESS_DENIED: Self = Self(0x286);

@@ -24,6 +24,7 @@
 mod blocking;
 pub mod chain;
 mod channel;
+pub mod disk;
 mod file;
 mod functions;
 pub mod interpose;

@@ -3,6 +3,7 @@
 mod contents;
 mod create;
 mod mirror;
+mod serve;
 mod snapshot;
 
 use std::io;
@@ -19,6 +20,8 @@ use crate::{printable, size};
 
 #[derive(clap::Subcommand)]
 pub enum Args {
+    /// Serve a disk as an NVMe controller over vfio-user, for a virtual machine or SPDK
+    Serve(serve::Args),
     /// Make a raw, qcow2 or encrypted disk
     Create(create::Args),
     /// Show a disk's format, size, backing files and mirror
@@ -37,6 +40,7 @@ pub enum Args {
 
 pub fn run(args: Args) -> Result<()> {
     match args {
+        Args::Serve(args) => serve::run(args),
         Args::Create(args) => create::run(args),
         Args::Info(args) => info(args),
         Args::Read(args) => contents::read(args),

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::channel;
 
 use byway_iommu_model::{Access, Reader};
-use byway_nvme::memory::Span;
+use byway_nvme::memory::{SharedMemory, Span};
 use byway_nvme::ring::{DeviceCq, DeviceSq};
 use byway_nvme::spec::{Command, Completion, PAGE, Status};
 use byway_nvme::vendor::MAX_QUEUE_ENTRIES;
@@ -14,30 +14,47 @@ use byway_nvme::wake::WakeFlags;
 
 use super::Controller;
 use crate::Claim;
+use crate::client::health::Usage;
 use crate::dma::ClientMemory;
 use crate::poller::{Lane, Mailbox, Message, Sq};
 
 const CONTIGUOUS: u32 = 1;
 const INTERRUPTS_ENABLED: u32 = 2;
 
+/// A completion queue, which its poller has.
+#[derive(Debug)]
+struct Cq {
+    poller: Arc<Mailbox>,
+    /// For a host that rings by message, the flags by which this thread wakes the poller.
+    alarm: Option<WakeFlags>,
+    usage: Arc<Usage>,
+    _claim: Claim,
+}
+
 /// A controller's I/O queues, by identifier.
 #[derive(Debug, Default)]
 pub struct Queues {
-    /// Each completion queue's poller.
-    cqs: BTreeMap<u16, (Arc<Mailbox>, Claim)>,
+    cqs: BTreeMap<u16, Cq>,
     /// Each submission queue's completion queue.
     sqs: BTreeMap<u16, (u16, Claim)>,
+    /// The usage of queues that have been deleted.
+    past_usage: [u64; 4],
+}
+
+impl Queues {
+    pub fn has_cq(&self, id: u16) -> bool {
+        self.cqs.contains_key(&id)
+    }
+
+    /// The blocks read, blocks written, reads and writes so far.
+    pub fn usage(&self) -> [u64; 4] {
+        let mut totals = self.past_usage;
+        self.cqs.values().for_each(|cq| cq.usage.add_to(&mut totals));
+        totals
+    }
 }
 
 impl Controller<'_> {
-    pub(super) fn sq_doorbell(&self, id: u16) -> Span {
-        self.doorbells.slice(self.geometry.stride.sq_tail(id), 4)
-    }
-
-    pub(super) fn cq_doorbell(&self, id: u16) -> Span {
-        self.doorbells.slice(self.geometry.stride.cq_head(id), 4)
-    }
-
     /// A ring of `T` in the client's memory, with its size counted from zero.
     pub(super) fn ring<T>(
         &self,
@@ -52,7 +69,7 @@ impl Controller<'_> {
     }
 
     /// Client memory that stays usable even if the client unmaps it.
-    fn lasting(
+    pub(super) fn lasting(
         &self,
         iova: u64,
         align: usize,
@@ -89,68 +106,118 @@ impl Controller<'_> {
 
     pub(super) fn create_cq(&mut self, command: &Command) -> Result<(), Status> {
         let id = self.new_id(command, &self.queues.cqs)?;
-        let (ring, memory) =
-            self.ring::<Completion>(command.dptr[0], command.cdw10 >> 16, Access::WRITE)?;
         let vector =
             (command.cdw11 & INTERRUPTS_ENABLED != 0).then_some((command.cdw11 >> 16) as u16);
-        if vector.is_some_and(|vector| u32::from(vector) >= self.vectors()) {
+        if vector.is_some_and(|vector| u32::from(vector) >= self.geometry.vectors()) {
             return Err(Status::INVALID_INTERRUPT_VECTOR);
         }
-        let flags = (command.mptr != 0)
+        let (ring, memory) =
+            self.ring::<Completion>(command.dptr[0], command.cdw10 >> 16, Access::WRITE)?;
+        // A disk's host cannot kick, so it has no use for flags.
+        let flags = (command.mptr != 0 && self.client.namespaces.shape().is_none())
             .then(|| self.lasting(command.mptr, WakeFlags::LEN, WakeFlags::LEN, Access::WRITE));
         let (flags, flags_memory) = flags.transpose()?.unzip();
+        let alarm = self.trapped.then(|| SharedMemory::private(WakeFlags::LEN)).transpose();
+        let alarm = alarm.map_err(|_| Status::INTERNAL_ERROR)?.map(Span::from).map(WakeFlags::new);
         let claim = self.client.budgets.completion_queues.claim(1).ok_or(Status::QUEUE_LIMIT)?;
-        let poller = self
-            .device
-            .pollers
-            .iter()
-            .min_by_key(|poller| poller.lanes.load(Relaxed))
-            .ok_or(Status::INTERNAL_ERROR)?;
-        let (cq, memory) = (
-            DeviceCq::new(ring, self.cq_doorbell(id)),
-            flags_memory.into_iter().chain([memory]).collect(),
-        );
-        let lane =
-            Lane::new(Arc::clone(&self.client), id, cq, vector, flags.map(WakeFlags::new), memory);
+        let poller = self.device.pollers.iter().min_by_key(|poller| poller.lanes.load(Relaxed));
+        let poller = Arc::clone(poller.ok_or(Status::INTERNAL_ERROR)?);
+
+        let cq = DeviceCq::new(ring, self.cq_doorbell(id));
+        let flags = flags.map(WakeFlags::new).or_else(|| alarm.clone());
+        let memory = flags_memory.into_iter().chain([memory]).collect();
+        let mut lane = Box::new(Lane::new(Arc::clone(&self.client), id, cq, vector, flags, memory));
+        lane.interrupts_always = self.trapped;
+        self.shadow_lane(&mut lane);
+        let usage = Arc::clone(&lane.usage);
         poller.lanes.fetch_add(1, Relaxed);
-        poller.send(Message::AddLane(Box::new(lane)));
-        self.queues.cqs.insert(id, (Arc::clone(poller), claim));
+        poller.send(Message::AddLane(lane));
+        self.queues.cqs.insert(id, Cq { poller, alarm, usage, _claim: claim });
         self.client.queues.fetch_add(1, Relaxed);
         Ok(())
     }
 
     pub(super) fn create_sq(&mut self, command: &Command) -> Result<(), Status> {
         let (id, cq) = (self.new_id(command, &self.queues.sqs)?, (command.cdw11 >> 16) as u16);
-        let (poller, _) = self.queues.cqs.get(&cq).ok_or(Status::COMPLETION_QUEUE_INVALID)?;
         let (ring, memory) =
             self.ring::<Command>(command.dptr[0], command.cdw10 >> 16, Access::READ)?;
+        if !(1..=self.geometry.queues).contains(&cq) {
+            return Err(Status::INVALID_QUEUE_IDENTIFIER);
+        } else if !self.queues.has_cq(cq) {
+            return Err(Status::COMPLETION_QUEUE_INVALID);
+        }
         let claim = self.client.budgets.submission_queues.claim(1).ok_or(Status::QUEUE_LIMIT)?;
-        poller.send(Message::AddSq(
-            (self.client.pasid, cq),
-            Sq::new(DeviceSq::new(id, ring, self.sq_doorbell(id)), memory),
-        ));
+        self.add_sq(cq, id, Sq::new(DeviceSq::new(id, ring, self.sq_doorbell(id)), memory));
         self.queues.sqs.insert(id, (cq, claim));
         Ok(())
     }
 
+    fn shadow_lane(&self, lane: &mut Lane) {
+        if let Some(shadow) = &self.shadow {
+            lane.shadow(self.cq_doorbell(lane.id), shadow.memory.clone());
+        }
+    }
+
+    fn add_sq(&self, cq: u16, id: u16, mut sq: Sq) {
+        if let Some(shadow) = &self.shadow {
+            let event_index = shadow.event_indexes.slice(self.geometry.stride.sq_tail(id), 4);
+            sq.shadow(self.sq_doorbell(id), event_index);
+        }
+        self.queues.cqs[&cq].poller.send(Message::AddSq((self.client.pasid, cq), sq));
+    }
+
+    /// Takes a submission queue back from its poller, once the commands that it started have ended.
+    fn take_sq(&self, cq: u16, id: u16) -> Result<Sq, Status> {
+        let (reply, drained) = channel();
+        self.queues.cqs[&cq].poller.send(Message::RemoveSq((self.client.pasid, cq), id, reply));
+        drained.recv().map_err(|_| Status::INTERNAL_ERROR)
+    }
+
+    fn take_lane(&self, poller: &Mailbox, id: u16) -> Result<Lane, Status> {
+        let (reply, removed) = channel();
+        poller.send(Message::RemoveLane((self.client.pasid, id), reply));
+        removed.recv().map_err(|_| Status::INTERNAL_ERROR)
+    }
+
+    /// Points every I/O queue at the present shadow doorbells.
+    pub(super) fn move_doorbells(&self) -> Result<(), Status> {
+        let sqs = self.queues.sqs.iter().map(|(&id, &(cq, _))| Ok((cq, id, self.take_sq(cq, id)?)));
+        let sqs = sqs.collect::<Result<Vec<_>, Status>>()?;
+        for (&id, Cq { poller, .. }) in &self.queues.cqs {
+            let mut lane = Box::new(self.take_lane(poller, id)?);
+            lane.unpark();
+            self.shadow_lane(&mut lane);
+            poller.send(Message::AddLane(lane));
+        }
+        sqs.into_iter().for_each(|(cq, id, sq)| self.add_sq(cq, id, sq));
+        Ok(())
+    }
+
+    /// Has a submission queue polled again if it was parked. Returns whether it exists.
+    pub(super) fn wake_sq(&self, id: u16) -> bool {
+        let Some((cq, _)) = self.queues.sqs.get(&id) else { return false };
+        if self.queues.cqs[cq].alarm.as_ref().is_some_and(WakeFlags::device_needs_kick) {
+            // Only we write this eventfd, and it cannot fill.
+            let _ = rustix::io::write(self.client.kick(), &1u64.to_ne_bytes());
+        }
+        true
+    }
+
     pub(super) fn delete_sq(&mut self, id: u16) -> Result<(), Status> {
         let (cq, _claim) = self.queues.sqs.remove(&id).ok_or(Status::INVALID_QUEUE_IDENTIFIER)?;
-        let (reply, drained) = channel();
-        self.queues.cqs[&cq].0.send(Message::RemoveSq((self.client.pasid, cq), id, reply));
-        drained.recv().map(drop).map_err(|_| Status::INTERNAL_ERROR)
+        self.take_sq(cq, id).map(drop)
     }
 
     pub(super) fn delete_cq(&mut self, id: u16) -> Result<(), Status> {
         if self.queues.sqs.values().any(|(cq, _)| *cq == id) {
             return Err(Status::INVALID_QUEUE_DELETION);
         }
-        let (poller, _claim) =
-            self.queues.cqs.remove(&id).ok_or(Status::INVALID_QUEUE_IDENTIFIER)?;
-        let (reply, removed) = channel();
-        poller.lanes.fetch_sub(1, Relaxed);
-        poller.send(Message::RemoveLane((self.client.pasid, id), reply));
+        let cq = self.queues.cqs.remove(&id).ok_or(Status::INVALID_QUEUE_IDENTIFIER)?;
+        cq.poller.lanes.fetch_sub(1, Relaxed);
         self.client.queues.fetch_sub(1, Relaxed);
-        removed.recv().map(drop).map_err(|_| Status::INTERNAL_ERROR)
+        let lane = self.take_lane(&cq.poller, id);
+        cq.usage.add_to(&mut self.queues.past_usage);
+        lane.map(drop)
     }
 
     pub(super) fn delete_io_queues(&mut self) {

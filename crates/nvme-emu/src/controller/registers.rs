@@ -1,19 +1,24 @@
 //! BAR0: the controller's registers, and enabling, resetting and shutting down (section 3.1).
 
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
+use byway_iommu_model::{Access, DeviceId, Reader};
 use byway_nvme::registers::{
     ACQ, AQA, ASQ, CAP, CC, CC_ENABLE, CC_PAGE_SIZE, CC_SHUTDOWN, CSTS, CSTS_FATAL, CSTS_READY,
     CSTS_SHUT_DOWN, DOORBELLS, VS,
 };
 use byway_nvme::vendor::MAX_QUEUE_ENTRIES;
 
-use super::Controller;
+use super::{Controller, Features};
+use crate::failure::Failure;
+use crate::{FileOp, Namespaces};
 
 /// NVMe 1.4.0.
 pub const VERSION: u32 = 0x0001_0400;
 /// CAP.TO: how long enabling or disabling may take, in half seconds.
 const TIMEOUT: u64 = 60;
+/// The command set, the page size and the arbitration each have one choice, which is zero.
+const CC_UNSUPPORTED: u32 = 7 << 4 | CC_PAGE_SIZE | 7 << 11;
 
 /// The registers that the host writes.
 #[derive(Debug, Default)]
@@ -22,6 +27,9 @@ pub struct Registers {
     pub aqa: u32,
     pub asq: u64,
     pub acq: u64,
+    shut_down: bool,
+    /// Whether the host has rung a queue that does not exist, and has not been told yet.
+    pub stray_doorbell: bool,
 }
 
 impl Controller<'_> {
@@ -38,7 +46,7 @@ impl Controller<'_> {
         let bit = |set: bool, bit: u32| if set { bit } else { 0 };
         bit(self.admin.is_some(), CSTS_READY)
             | bit(self.client.fatal.load(Relaxed), CSTS_FATAL)
-            | bit(self.registers.cc & CC_SHUTDOWN != 0, CSTS_SHUT_DOWN)
+            | bit(self.registers.shut_down, CSTS_SHUT_DOWN)
     }
 
     pub(super) fn read_register(&self, offset: u64) -> u32 {
@@ -65,11 +73,7 @@ impl Controller<'_> {
             (_, ACQ) => set_half(&mut self.registers.acq),
             (CC, _) => self.write_cc(value),
             (AQA, _) => self.registers.aqa = value & 0x0fff_0fff,
-            (DOORBELLS.., _) => {
-                if let Some(doorbell) = self.doorbells.get((offset - DOORBELLS) as usize, 4) {
-                    doorbell.store(0, value, Release);
-                }
-            }
+            (DOORBELLS.., _) => self.ring_by_message((offset - DOORBELLS) as usize, value),
             _ => {}
         }
     }
@@ -78,20 +82,49 @@ impl Controller<'_> {
         let before = std::mem::replace(&mut self.registers.cc, value);
         if value & CC_ENABLE == 0 {
             self.reset();
-        } else if value & CC_SHUTDOWN != 0 {
-            self.delete_io_queues();
         } else if before & CC_ENABLE == 0 {
-            self.admin = self.admin_queue().ok().filter(|_| value & CC_PAGE_SIZE == 0);
+            self.registers.shut_down = false;
+            self.admin = self.admin_queue().ok().filter(|_| value & CC_UNSUPPORTED == 0);
             if self.admin.is_none() {
-                self.client.fail(&"enabled with a bad admin queue or page size");
+                self.client.fail(&"enabled with a bad admin queue or configuration");
+            }
+        }
+        if value & CC_SHUTDOWN != 0 && !self.registers.shut_down {
+            self.delete_io_queues();
+            match self.flush_disk() {
+                Ok(()) => self.registers.shut_down = true,
+                Err(failure) => self.client.fail(&failure.errno),
             }
         }
     }
 
-    /// Deletes every queue, once the commands that it started have ended.
+    /// Makes a disk's completed writes durable. Files are synced one by one, by their clients.
+    pub(super) fn flush_disk(&self) -> Result<(), Failure> {
+        let Namespaces::Disk { handle, .. } = self.client.namespaces else { return Ok(()) };
+        let window = {
+            let (mut reader, iommu) = (Reader::default(), &self.device.shared.iommu);
+            let (guard, device) = (reader.enter(), DeviceId(handle.nsid));
+            iommu.window(&guard, self.client.pasid, handle.window.0, device, Access::NONE)?.pin()
+        };
+        window.file.kernel.execute(FileOp::Sync { all: true })?;
+        Ok(window.file.check_durable()?)
+    }
+
+    /// A controller reset (section 7.3.2). It deletes every queue, once the commands that it
+    /// started have ended, and keeps only the admin queue's registers.
     pub(super) fn reset(&mut self) {
         self.delete_io_queues();
-        self.admin = None;
+        (self.admin, self.shadow, self.features) = (None, None, Features::default());
+        (self.registers.shut_down, self.registers.stray_doorbell) = (false, false);
+        self.client.health.lock().bad_doorbell = false;
+        self.client.write_through.store(false, Relaxed);
         self.client.fatal.store(false, Relaxed);
+    }
+
+    /// A function level reset. As with VFIO, the configuration space, the DMA memory and the
+    /// eventfds stay.
+    pub(super) fn reset_function(&mut self) {
+        self.reset();
+        (self.registers, self.msix) = Default::default();
     }
 }

@@ -112,7 +112,7 @@ impl Engine {
         command: &Command,
         bytes: &mut usize,
     ) -> Result<Step<'g>, Failure> {
-        let request = Request::decode(command, &client.namespaces)?;
+        let request = Request::decode(command, client)?;
         self.serve(guard, shared, client, client.pasid, ticket, command, request, false, bytes)
     }
 

@@ -2,15 +2,17 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::mpsc::Sender;
 
-use byway_nvme::ring::{BadDoorbell, DeviceCq, DeviceSq};
+use byway_nvme::memory::Span;
+use byway_nvme::ring::{DeviceCq, DeviceSq};
 use byway_nvme::spec::{Command, Status};
 use byway_nvme::wake::WakeFlags;
 
 use super::chain::Chains;
 use crate::Client;
+use crate::client::health::Usage;
 use crate::dma::ClientMemory;
 use crate::failure::{self, Outcome};
 use crate::interrupt::Interrupter;
@@ -34,12 +36,22 @@ pub struct Sq {
     started: u32,
     /// Who waits for the queue to drain.
     leaving: Option<Sender<Sq>>,
+    /// After a bad doorbell value it is not read again.
+    stopped: bool,
+    /// With a shadow doorbell: the tail past which the host must ring the real one.
+    event_index: Option<Span>,
     _memory: Arc<ClientMemory>,
 }
 
 impl Sq {
     pub fn new(ring: DeviceSq, memory: Arc<ClientMemory>) -> Self {
-        Self { ring, started: 0, leaving: None, _memory: memory }
+        Self { ring, started: 0, leaving: None, stopped: false, event_index: None, _memory: memory }
+    }
+
+    /// Moves to a shadow doorbell, in memory that its lane keeps.
+    pub fn shadow(&mut self, doorbell: Span, event_index: Span) {
+        self.ring.move_doorbell(doorbell);
+        self.event_index = Some(event_index);
     }
 }
 
@@ -63,7 +75,11 @@ pub struct Lane {
     pub parked: bool,
     cpu: u32,
     pub client: Arc<Client>,
+    pub usage: Arc<Usage>,
+    /// Whether `flags` are the controller's own, and say nothing of the host.
+    pub interrupts_always: bool,
     _memory: Vec<Arc<ClientMemory>>,
+    _shadows: Option<[Arc<ClientMemory>; 2]>,
 }
 
 impl Lane {
@@ -90,8 +106,17 @@ impl Lane {
             parked: false,
             cpu: u32::MAX,
             client,
+            usage: Arc::default(),
+            interrupts_always: false,
             _memory: memory,
+            _shadows: None,
         }
+    }
+
+    /// Moves to a shadow doorbell. `memory` is whatever its own and its queues' shadows lie in.
+    pub fn shadow(&mut self, doorbell: Span, memory: [Arc<ClientMemory>; 2]) {
+        self.cq.move_doorbell(doorbell);
+        self._shadows = Some(memory);
     }
 
     pub fn add_sq(&mut self, sq: Sq) {
@@ -130,25 +155,25 @@ impl Lane {
     /// of the next submission queue that has any.
     #[inline]
     pub fn ready(&mut self, limit: u32) -> u32 {
-        self.count_ready(limit).unwrap_or_else(|bad| {
-            self.client.fail(&bad);
-            0
-        })
-    }
-
-    #[inline]
-    fn count_ready(&mut self, limit: u32) -> Result<u32, BadDoorbell> {
         for _ in 0..self.sqs.len() {
             self.turn = if self.turn + 1 < self.sqs.len() { self.turn + 1 } else { 0 };
-            let sq = &self.sqs[self.turn];
-            let pending = sq.ring.pending()?;
-            if pending > 0 && sq.leaving.is_none() && !self.client.fatal.load(Relaxed) {
-                let count = self.cq.room(pending.min(limit))?;
-                sq.ring.prefetch(count);
-                return Ok(count);
+            let sq = &mut self.sqs[self.turn];
+            let pending = sq.ring.pending();
+            if pending == Ok(0)
+                || sq.stopped
+                || sq.leaving.is_some()
+                || self.client.fatal.load(Relaxed)
+            {
+                continue;
             }
+            if let Ok(count) = pending.and_then(|pending| self.cq.room(pending.min(limit))) {
+                sq.ring.prefetch(count);
+                return count;
+            }
+            sq.stopped = true;
+            self.client.health.lock().note_bad_doorbell();
         }
-        Ok(0)
+        0
     }
 
     #[inline]
@@ -156,6 +181,7 @@ impl Lane {
         let sq = &mut self.sqs[self.turn];
         let command = sq.ring.take();
         sq.started += 1;
+        self.usage.note(&command);
         self.cq.reserve();
         (Ticket { lane: key as u32, sq: sq.ring.id(), cid: command.cid, marks: 0 }, command)
     }
@@ -183,6 +209,9 @@ impl Lane {
             result,
         );
         self.posted = true;
+        if status != Status::SUCCESS {
+            self.client.health.lock().note_error(ticket.sq, ticket.cid, status);
+        }
         sq.started -= 1;
         if sq.leaving.is_some() {
             self.release_if_drained(at);
@@ -194,7 +223,8 @@ impl Lane {
     pub fn notify(&mut self, interrupter: &Interrupter) {
         if std::mem::take(&mut self.posted)
             && let Some(vector) = self.vector
-            && self.flags.as_ref().is_none_or(WakeFlags::host_needs_interrupt)
+            && (self.interrupts_always
+                || self.flags.as_ref().is_none_or(WakeFlags::host_needs_interrupt))
         {
             self.client.interrupt(interrupter, vector);
         }
@@ -212,9 +242,12 @@ impl Lane {
     /// Stops polling until the host kicks, if the host knows how and has nothing waiting.
     pub fn try_park(&mut self) -> bool {
         let Some(flags) = &self.flags else { return false };
+        for sq in &self.sqs {
+            sq.event_index.iter().for_each(|index| index.store(0, sq.ring.head().into(), Release));
+        }
         flags.device_sleeps();
-        let empty =
-            self.client.fatal.load(Relaxed) || self.sqs.iter().all(|sq| sq.ring.pending() == Ok(0));
+        let empty = self.client.fatal.load(Relaxed)
+            || self.sqs.iter().all(|sq| sq.stopped || sq.ring.pending() == Ok(0));
         self.parked = empty && self.deferred.is_empty() && !self.chains.has_work();
         if !self.parked {
             flags.device_wakes();

@@ -2,6 +2,7 @@
 
 pub(crate) mod binding;
 mod chain;
+mod disk;
 mod transfer;
 
 use std::fs::{self, FileTimes, Metadata, Permissions, TryLockError};

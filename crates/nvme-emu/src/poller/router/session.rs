@@ -88,7 +88,7 @@ impl Session {
     /// The classifier's first view of a command.
     #[inline]
     fn describe(&self, client: &Client, command: &Command) -> Result<Context, Failure> {
-        let Request { op, offset, len, fua, .. } = Request::decode(command, &client.namespaces)?;
+        let Request { op, offset, len, fua, .. } = Request::decode(command, client)?;
         let op = match op {
             Op::Read | Op::Write if len > SLOT_BYTES as u64 => {
                 return Err(Status::INVALID_FIELD.into());
