@@ -37,7 +37,9 @@ pub fn write_back(file: BorrowedFd<'_>, range: &Range<u64>) -> Result<()> {
 pub fn evict(file: BorrowedFd<'_>, range: &Range<u64>, patience: Duration) -> Result<bool> {
     let ((offset, len), start) = (arguments(range), Instant::now());
     for attempt in 0.. {
-        if stat(file, range)?.cached == 0 {
+        let pages = stat(file, range)?;
+        // The drop also forgets pages that were reclaimed, which every later count would walk.
+        if pages.cached == 0 && (attempt > 0 || pages.evicted == 0) {
             break;
         } else if attempt > 0 && start.elapsed() >= patience {
             return Ok(false);

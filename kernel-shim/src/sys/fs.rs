@@ -16,7 +16,8 @@ pub struct CacheStat {
     pub cached: u64,
     pub dirty: u64,
     pub under_writeback: u64,
-    evicted: [u64; 2],
+    pub evicted: u64,
+    recently_evicted: u64,
 }
 
 /// cachestat(2). A `len` of zero means the rest of the file.
