@@ -16,10 +16,14 @@ use rustix::thread::Pid;
 
 use crate::file::{OwnedFile, proc_path};
 use crate::files::Files;
+use crate::sys::fanotify::Changes;
 use crate::sys::lease::{self, Break, Breaks};
 
 /// How often the gate is checked for blocked threads while a revocation lasts.
 const GATE_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+
+/// How long news of changes is left to pile up and merge, since nearly all are the shim's own.
+const CHANGES_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000 };
 
 type FileMap<K> = Mutex<HashMap<K, Weak<OwnedFile>>>;
 
@@ -28,6 +32,7 @@ type FileMap<K> = Mutex<HashMap<K, Weak<OwnedFile>>>;
 pub struct Keeper {
     thread: OnceLock<Pid>,
     inotify: OwnedFd,
+    changes: Changes,
     stop: OwnedFd,
     leases: FileMap<RawFd>,
     watches: FileMap<i32>,
@@ -47,6 +52,7 @@ impl Keeper {
         Ok(Self {
             thread: OnceLock::new(),
             inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?,
+            changes: Changes::new()?,
             stop: eventfd(0, EventfdFlags::CLOEXEC)?,
             leases: Mutex::default(),
             watches: Mutex::default(),
@@ -77,7 +83,21 @@ impl Keeper {
             .inspect_err(|_| drop(self.leases.lock().remove(&fd.as_raw_fd())))
     }
 
+    /// Reports any change that another process makes to the leased file, until its release.
+    ///
+    /// The lease lets one through. An open with access mode 3 and `O_TRUNC` looks for a lease, and
+    /// only then counts as a writer and truncates; in between, a new lease is granted.
+    pub fn report_changes(&self, fd: BorrowedFd<'_>) -> rustix::io::Result<()> {
+        self.changes.set_mark(fd, true)
+    }
+
+    /// Whether the leased file still has no other reader or writer, not even one such open.
+    pub fn is_alone(&self, fd: BorrowedFd<'_>) -> bool {
+        lease::take(fd, *self.thread.wait()).is_ok()
+    }
+
     pub fn release_lease(&self, fd: BorrowedFd<'_>) {
+        let _ = self.changes.set_mark(fd, false);
         lease::release(fd);
         self.leases.lock().remove(&fd.as_raw_fd());
     }
@@ -102,19 +122,35 @@ impl Keeper {
 
     fn run(&self, files: &Files, breaks: &Breaks) {
         let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut had_changes = false;
         loop {
             let mut fds = [
                 PollFd::new(&self.stop, PollFlags::IN),
                 PollFd::new(breaks, PollFlags::IN),
                 PollFd::new(&self.inotify, PollFlags::IN),
+                PollFd::new(
+                    &self.changes,
+                    if had_changes { PollFlags::empty() } else { PollFlags::IN },
+                ),
             ];
             let revoking = files.watchdog.has_revocations();
-            let _ = poll(&mut fds, revoking.then_some(&GATE_CHECK));
+            let _ = poll(
+                &mut fds,
+                had_changes.then_some(&CHANGES_CHECK).or(revoking.then_some(&GATE_CHECK)),
+            );
             if !fds[0].revents().is_empty() {
                 return;
             } else if revoking {
                 files.gate.unblock();
             }
+            had_changes = (had_changes || !fds[3].revents().is_empty())
+                && self.changes.drain(|number| {
+                    let leased = select(&self.leases, None);
+                    leased
+                        .iter()
+                        .filter(|file| file.inode.number as u32 == number)
+                        .for_each(OwnedFile::on_foreign_change);
+                });
             while let Some(signal) = breaks.next() {
                 let fd = if let Break::Of(fd) = signal { Some(fd) } else { None };
                 select(&self.leases, fd).iter().for_each(OwnedFile::on_lease_break);

@@ -72,7 +72,18 @@ impl Direct {
         };
         // Whatever others did to the file may not be durable yet.
         file.shared.note_change();
-        direct.settle(file, fd)?;
+        let keeper = &file.files.keeper;
+        keeper
+            .report_changes(fd)
+            .map_err(|errno| unsupported(format!("the file cannot be marked: {errno}")))?;
+        direct.map(file, fd, WHOLE)?;
+        // A truncation that slipped in before the lease is a writer by now, or has ended.
+        if !keeper.is_alone(fd) || fstat(fd).map(|status| status.st_size as u64) != Ok(direct.size)
+        {
+            return Err(super::CONTENDED);
+        }
+        direct.table.withheld = 0..0;
+        direct.publish(file);
         Ok(direct)
     }
 

@@ -167,6 +167,15 @@ impl OwnedFile {
         });
     }
 
+    /// Another process has changed the file behind the lease, and may have freed its blocks.
+    pub fn on_foreign_change(self: &Arc<Self>) {
+        self.urgently(|file, state| {
+            if state.route.is_ok() {
+                file.revoke(state, CONTENDED);
+            }
+        });
+    }
+
     /// The file may have become setuid, or had its times set.
     pub fn on_attribute_change(self: &Arc<Self>) {
         self.urgently(|file, state| {

@@ -1,6 +1,7 @@
-//! Permission events for opens of single inodes (fanotify(7)).
+//! Events on single inodes (fanotify(7)): permission for opens, and news of changes.
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::mem::offset_of;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::io::Result;
 
@@ -20,18 +21,64 @@ pub fn new_group() -> Result<OwnedFd> {
 
 /// Adds or removes the mark on one inode.
 pub fn set_mark(group: BorrowedFd<'_>, file: BorrowedFd<'_>, marked: bool) -> Result<()> {
+    mark(group, file, libc::FAN_OPEN_PERM, marked)
+}
+
+fn mark(group: BorrowedFd<'_>, file: BorrowedFd<'_>, events: u64, marked: bool) -> Result<()> {
     let action = if marked { libc::FAN_MARK_ADD } else { libc::FAN_MARK_REMOVE };
     // SAFETY: a null path means the descriptor's own inode.
     check(unsafe {
-        libc::fanotify_mark(
-            group.as_raw_fd(),
-            action,
-            libc::FAN_OPEN_PERM,
-            file.as_raw_fd(),
-            std::ptr::null(),
-        )
+        libc::fanotify_mark(group.as_raw_fd(), action, events, file.as_raw_fd(), std::ptr::null())
     })
     .map(drop)
+}
+
+/// News of changes to marked files. Unlike inotify's, it says which process made them.
+#[derive(Debug)]
+pub struct Changes(OwnedFd);
+
+/// An event's header, the header and file system id of its one record, and the header of the file
+/// handle in that. On ext4 and XFS the handle then starts with the inode's number.
+const INODE_OFFSET: usize = size_of::<libc::fanotify_event_metadata>() + 12 + 8;
+
+impl Changes {
+    pub fn new() -> Result<Self> {
+        // Events name files by handle, since opening one would break its lease.
+        let flags = libc::FAN_REPORT_FID
+            | libc::FAN_CLOEXEC
+            | libc::FAN_NONBLOCK
+            | libc::FAN_UNLIMITED_QUEUE
+            | libc::FAN_UNLIMITED_MARKS;
+        // SAFETY: it takes two integers, and makes a new descriptor.
+        unsafe { owned(libc::fanotify_init(flags, 0)) }.map(Self)
+    }
+
+    pub fn set_mark(&self, file: BorrowedFd<'_>, marked: bool) -> Result<()> {
+        mark(self.0.as_fd(), file, libc::FAN_MODIFY, marked)
+    }
+
+    /// Takes a batch of events, and returns whether there were any. For each change by another
+    /// process, calls `foreign` with the low 32 bits of the inode's number.
+    pub fn drain(&self, mut foreign: impl FnMut(u32)) -> bool {
+        let mut buffer = [0; 64 << 10];
+        let Ok(len) = rustix::io::read(&self.0, &mut buffer) else { return false };
+        let mut events = &buffer[..len];
+
+        while let Some(event) = events.first_chunk::<{ INODE_OFFSET + 4 }>() {
+            let word = |offset: usize| u32::from_ne_bytes(event.as_chunks().0[offset / 4]);
+            if word(offset_of!(libc::fanotify_event_metadata, pid)) != std::process::id() {
+                foreign(word(INODE_OFFSET));
+            }
+            events = &events[word(0) as usize..];
+        }
+        true
+    }
+}
+
+impl AsFd for Changes {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }
 
 /// A thread's use of a group, from a descriptor table of its own. Events need a free descriptor,

@@ -22,6 +22,8 @@ tests![
     reused_blocks_stay_private(xfs),
     reused_blocks_stay_private(ext4_on_disk),
     reused_blocks_stay_private(given),
+    a_truncating_ioctl_open_leaves_no_table_behind(ext4),
+    a_truncating_ioctl_open_leaves_no_table_behind(xfs),
     forged_commands_reach_nothing(ext4),
     forged_commands_reach_nothing(ext4_on_disk),
     forged_commands_reach_nothing(given),
@@ -161,6 +163,36 @@ fn reused_blocks_stay_private(spec: Spec) -> Result<()> {
     stranger.finish()?;
     drop((accomplices, owners));
     rig.check().map(drop)
+}
+
+/// An open with access mode 3 does not stop a lease, and with `O_TRUNC` it truncates only after it has
+/// looked for one. So the daemon may take its lease in between.
+fn a_truncating_ioctl_open_leaves_no_table_behind(spec: Spec) -> Result<()> {
+    use rustix::fs::{Mode, OFlags};
+    let rig = Rig::on(spec)?;
+    let path = rig.volume.file("file", &[])?;
+    let file = rig.direct(&path)?;
+    let started = std::time::Instant::now();
+
+    while started.elapsed() < Duration::from_secs(5) {
+        file.write_all_at(&[LITTER; 4096], 0)?;
+        std::thread::scope(|scope| {
+            let flags = OFlags::ACCMODE | OFlags::TRUNC;
+            let path = &path;
+            let opener = scope.spawn(move || rustix::fs::open(path, flags, Mode::empty()));
+            while !opener.is_finished() {
+                // Such an open may also wait on a lease that it never broke, until someone else does.
+                File::open(path)?;
+                (0..3).for_each(|_| drop(file.route()));
+            }
+            anyhow::Ok(opener.join().expect("no panic")?)
+        })?;
+        eventually("the freed blocks are out of reach", || {
+            Ok(file.read_at(&mut [0; 4096], 0)? == 0)
+        })?;
+    }
+
+    Ok(())
 }
 
 /// Opcode, how far the window is from the true one (or none), offset and length.

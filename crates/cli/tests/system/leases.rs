@@ -28,6 +28,8 @@ tests![
     openers_are_answered_while_files_come_and_go,
     revocation_works_again_and_again(ext4),
     revocation_works_again_and_again(ext4_on_disk),
+    a_change_that_breaks_no_lease_still_revokes(ext4),
+    a_change_that_breaks_no_lease_still_revokes(xfs),
     closing_releases_the_lease(ext4),
     closing_releases_the_lease(ext4_on_disk),
     a_thousand_leases_break_at_once,
@@ -191,6 +193,20 @@ fn revocation_works_again_and_again(spec: Spec) -> Result<()> {
         same(&fs::read(&path)?, &bytes(seed, 8192))?;
     }
     Ok(())
+}
+
+/// Setting mtime alone is announced as a truncation is. The first write after a revocation moves
+/// mtime at once, which shows that there was one.
+fn a_change_that_breaks_no_lease_still_revokes(spec: Spec) -> Result<()> {
+    let rig = Rig::on(spec)?;
+    let path = rig.volume.file("file", &bytes(0, 8192))?;
+    let file = rig.direct(&path)?;
+    file.write_all_at(b"new", 0)?;
+    sh(r#"touch --no-create -m -d @0 "$1""#, &[&path])?;
+    eventually("a write moves mtime", || {
+        file.write_all_at(b"new", 0)?;
+        Ok(fs::metadata(&path)?.modified()? > std::time::UNIX_EPOCH)
+    })
 }
 
 pub fn leases() -> Result<usize> {
