@@ -85,7 +85,7 @@ pub fn reopen_remote(
     flags: OFlags,
 ) -> rustix::io::Result<OwnedFd> {
     reopen(path, flags).or_else(|denied| {
-        let reply = session.call(&Request::Reopen(handle.window), &[]);
+        let reply = session.call(&Request::Reopen(handle.window), &[path]);
         reply.ok().and_then(|(_, mut fds)| fds.pop()).ok_or(denied)
     })
 }

@@ -160,6 +160,9 @@ impl File {
     /// writes there and their syncs stay on the direct route. It suits a write-ahead log. What the
     /// file already holds is untouched.
     pub fn preallocate_written(&self, size: u64) -> io::Result<()> {
+        if !self.is_writable() {
+            return Err(Errno::BADF.into());
+        }
         self.control(vendor::PREALLOCATE_WRITTEN, size, 0, 0, |file| {
             let zeros = byway_nvme::memory::SharedMemory::private(BUFFER)?;
             while let Some(missing @ 1..) = size.checked_sub(file.metadata()?.len()) {

@@ -189,6 +189,8 @@ impl Handle {
             }
             (Self::Std(file), &Op::PreallocateWritten(len)) => {
                 let end = file.metadata()?.len();
+                // Fails on a descriptor that cannot write, even if there is nothing to add.
+                file.write_at(&[], 0)?;
                 file.write_all_at(&vec![0; len.saturating_sub(end) as usize], end).map(done)
             }
             (Self::Byway(file), Op::IsDirect) => Ok(Reply::Number(file.route().is_direct().into())),
