@@ -139,7 +139,10 @@ impl File {
         let flags = FallocateFlags::from_bits_retain(mode as u32);
         let local = |file: &fs::File| Ok(rustix::fs::fallocate(file, flags, offset, len)?);
         // A command is sent again if the daemon dies under it, and these two must not run twice.
-        if flags.intersects(FallocateFlags::COLLAPSE_RANGE | FallocateFlags::INSERT_RANGE) {
+        let shifts =
+            flags.intersects(FallocateFlags::COLLAPSE_RANGE | FallocateFlags::INSERT_RANGE);
+        // The kernel has several errors for a read-only file, depending on the arguments.
+        if shifts || !self.is_writable() {
             return self.locally(local);
         }
         self.control(vendor::ALLOCATE, offset, len, mode as u32, local)
