@@ -7,6 +7,7 @@ mod containers;
 mod crash;
 mod extents;
 mod faults;
+mod guest;
 mod isolation;
 mod leases;
 mod lifecycle;

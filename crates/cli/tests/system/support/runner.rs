@@ -89,7 +89,14 @@ pub fn scratch() -> &'static Path {
 
 /// Whether this test got its namespaces, and so may mount.
 pub(super) fn is_confined() -> bool {
-    getpid().is_init()
+    getpid().is_init() || (is_guest() && env::args().nth(1).is_some_and(|mode| mode == RUN_TEST))
+}
+
+/// Whether this is the guest of `tests/guest/run`, which is thrown away afterwards. Tests get no
+/// PID namespace there, because the guard must see every thread.
+pub fn is_guest() -> bool {
+    let options = fs::read_to_string("/proc/cmdline").unwrap_or_default();
+    options.split_whitespace().any(|option| option == "byway.test_guest")
 }
 
 pub fn main() -> ExitCode {
@@ -143,7 +150,9 @@ fn supervise(name: &str, capture: bool) -> Result<Completion> {
         command.stdout(log.try_clone()?).stderr(log);
     }
     // Without privilege this fails; the test finds itself unconfined and skips what needs root.
-    let _ = sys::unshare(UnshareFlags::NEWPID);
+    if !is_guest() {
+        let _ = sys::unshare(UnshareFlags::NEWPID);
+    }
     let mut process = command.spawn()?;
 
     let output = || String::from_utf8_lossy(&fs::read(&log_path).unwrap_or_default()).into_owned();
