@@ -2,9 +2,10 @@
 # the user who owns the checkout; only apt, the demo and the tests run as root, through sudo.
 
 # Cargo's feature flags for everything built here.
-FEATURES ?=
+FEATURES ?= --features byway-cli/guard,byway-cli/pci
 
 BUILD_PACKAGES := gcc libc6-dev
+BUILD_PACKAGES += $(if $(FEATURES),clang libclang-dev libelf-dev zlib1g-dev pkg-config)
 DEMO_PACKAGES := $(BUILD_PACKAGES) e2fsprogs mount util-linux
 TEST_PACKAGES := $(DEMO_PACKAGES) xfsprogs dpkg-dev git systemd
 TEST_PACKAGES += qemu-utils cryptsetup-bin
@@ -26,7 +27,7 @@ RUN_TESTS_AS_ROOT ?= $(SUDO)
 # Cargo starts each test program through this.
 RUNNER := $(if $(RUN_TESTS_AS_ROOT),--config 'target."cfg(unix)".runner = "$(RUN_TESTS_AS_ROOT) -E"')
 
-.PHONY: demo test lint bench build package test-install demo-packages test-packages
+.PHONY: demo test test-guest lint bench build package test-install demo-packages test-packages
 
 demo: build
 	$(SUDO) $(TARGET)/release/byway demo
@@ -39,6 +40,12 @@ build: demo-packages
 
 test: test-packages
 	$(CARGO) test --workspace --no-fail-fast $(FEATURES) $(RUNNER)
+	$(MAKE) test-guest
+
+# The tests that need VFIO, ublk, NVMe drives or the BPF LSM. `make test-guest ONLY=guard` runs some.
+test-guest: test-packages
+	$(CARGO) test --workspace --test system $(FEATURES) \
+	  --config 'target."cfg(unix)".runner = ["$(CURDIR)/tests/guest/suite"]' -- $(ONLY)
 
 lint: test-packages
 	$(CARGO) fmt --all --check
