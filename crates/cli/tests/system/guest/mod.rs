@@ -139,8 +139,10 @@ fn no_write_outlives_the_lease(
     thread::sleep(Duration::from_millis(100));
     daemon.signal(signal)?;
 
-    let outsider =
-        promptly(|| Ok(File::options().read(true).custom_flags(libc::O_DIRECT).open(&path)?))?;
+    let open = || Ok(File::options().read(true).custom_flags(libc::O_DIRECT).open(&path)?);
+    let outsider = promptly(open);
+    daemon.kill()?;
+    let outsider = outsider?;
     let buffer = byway_nvme::memory::SharedMemory::private(SLOW_FILE as usize)?;
     let look = || {
         let mut data = vec![0; buffer.view().read_from_file(&outsider, 0)?];
@@ -150,6 +152,5 @@ fn no_write_outlives_the_lease(
     let first = look()?;
     ensure!(first != bytes(0, SLOW_FILE), "no write reached the drive");
     thread::sleep(Duration::from_secs(1));
-    daemon.kill()?;
     same(&look()?, &first).context("a write landed after the lease had gone")
 }
