@@ -114,7 +114,7 @@ fn realtime_files_take_the_kernel_route() -> Result<()> {
         Err(error) => return skip(format!("no XFS realtime volumes here: {error:#}")),
     };
     let rig = Rig::serve(volume)?;
-    is_unsupported(&rig.rt, &rig.volume.file("file", &bytes(0, MIB))?, "realtime")
+    is_unsupported(&rig.rt, &rig.volume.file("file", &bytes(0, MIB))?, "rtdev")
 }
 
 /// Mounts another file system inside a served folder with `script`, which gets the mount point
