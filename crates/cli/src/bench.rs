@@ -70,6 +70,12 @@ pub fn run(args: Args) -> Result<()> {
     if cfg!(debug_assertions) {
         eprintln!("byway: this is a debug build, so its figures mean nothing");
     }
+    if options.dir.as_deref().map_or(Ok(false), crate::drive::holds)? {
+        eprintln!(
+            "byway: on a PCI volume the kernel's figures include ublk, so its ratios flatter Byway; \
+             take the baseline from a run with the drive on the kernel's driver"
+        );
+    }
     if !args.json {
         say!("{}\n\n{}", Machine::this(), table::heading())?;
     }

@@ -66,6 +66,11 @@ pub fn hold(_: Hold) -> Result<()> {
     anyhow::bail!(LACKS_FEATURE)
 }
 
+/// For `bench`: whether the kernel reaches `dir` only through a drive's holder.
+pub fn holds(dir: &Path) -> Result<bool> {
+    Ok(byway_nvme_emu::pci::holder_of(rustix::fs::stat(dir)?.st_dev).unwrap_or(None).is_some())
+}
+
 /// For `doctor`: whether a PCI volume can be made.
 pub fn check() -> Result<String> {
     ensure!(cfg!(feature = "pci"), LACKS_FEATURE);

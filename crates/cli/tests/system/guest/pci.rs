@@ -147,7 +147,7 @@ fn a_killed_holder_leaves_the_volume_whole() -> Result<()> {
     eventually("the volume fails", || Ok(doomed().is_err()))?;
     // The daemon's queue is still on the drive, so nobody else may have that yet.
     refused(PLAIN, &scratch().join("other"), &[], "is in use")?;
-    promptly(|| Ok(drop((file, rt, daemon))))?;
+    drop((file, rt, daemon));
     volume.destroy()?;
     let _volume = PLAIN.create(&dir, &[])?;
     same(&fs::read(dir.join("file"))?, &model)

@@ -8,7 +8,7 @@ use byway_nvme::host::QueueLayout;
 use byway_nvme::memory::{SharedMemory, Span, View};
 use byway_nvme::registers::{self as reg, Stride};
 use byway_nvme::ring::HostQueue;
-use byway_nvme::spec::{Command, PAGE, Status, admin};
+use byway_nvme::spec::{Command, PAGE, Status, admin, feature};
 
 use super::vfio::Function;
 use crate::pci::protocol::Limits;
@@ -143,7 +143,7 @@ impl Controller {
         let stride = self.limits.stride;
         self.admin = Some(queue::rings(admin_layout(), &self.memory, &self.bar, stride, 0));
         let granted_z = self.admin(Command {
-            cdw10: admin::FEATURE_QUEUES.into(),
+            cdw10: feature::QUEUES.into(),
             cdw11: u32::from(MAX_QUEUES - 1) * 0x1_0001,
             ..Command::new(admin::SET_FEATURES, 0)
         })?;
