@@ -9,6 +9,7 @@ BUILD_PACKAGES += $(if $(FEATURES),clang libclang-dev libelf-dev zlib1g-dev pkg-
 DEMO_PACKAGES := $(BUILD_PACKAGES) e2fsprogs mount util-linux
 TEST_PACKAGES := $(DEMO_PACKAGES) xfsprogs dpkg-dev git systemd
 TEST_PACKAGES += qemu-utils cryptsetup-bin
+TEST_PACKAGES += fio rocksdb-tools libwiredtiger-dev sqlite3 python3 liburing2
 TEST_PACKAGES += clang libclang-dev libelf-dev zlib1g-dev pkg-config
 TEST_PACKAGES += qemu-system-x86 busybox-static kmod xz-utils
 
@@ -38,7 +39,7 @@ bench: build
 build: demo-packages
 	$(CARGO) build --release -p byway-cli $(FEATURES)
 
-test: test-packages
+test: test-packages $(TARGET)/tmp/bin/fsx
 	$(CARGO) test --workspace --no-fail-fast $(FEATURES) $(RUNNER)
 	$(MAKE) test-guest
 
@@ -60,6 +61,10 @@ package: test-packages
 test-install: package
 	SUDO='$(SUDO)' tests/install/from-package $(TARGET)/byway_*.deb
 	SUDO='$(SUDO)' tests/install/from-git
+
+# The file system exerciser that the tests of `byway run` use.
+$(TARGET)/tmp/bin/fsx: | test-packages
+	$(CARGO) install fsx --version 0.3.2 --debug --force --root $(TARGET)/tmp
 
 demo-packages:
 	@SUDO='$(SUDO)' scripts/install-packages $(DEMO_PACKAGES)

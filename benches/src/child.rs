@@ -46,7 +46,17 @@ pub struct Child {
 impl Child {
     /// Starts `role`, and waits until it calls [`ready`].
     pub fn spawn(role: &str, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Self> {
+        Self::spawn_with(role, args, &[])
+    }
+
+    /// As [`spawn`](Self::spawn), with more variables in the environment.
+    pub fn spawn_with(
+        role: &str,
+        args: impl IntoIterator<Item = impl AsRef<OsStr>>,
+        variables: &[(&str, String)],
+    ) -> Result<Self> {
         let mut command = Command::new("/proc/self/exe");
+        command.envs(variables.iter().cloned());
         command.arg0(format!("byway-{role}")).args(args).env(ROLE_VARIABLE, role);
         // Ctrl-C is for the parent alone, which ends its children in the right order.
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());

@@ -5,6 +5,7 @@ pub(crate) mod chains;
 mod extents;
 mod growth;
 mod idle;
+mod preload;
 pub(crate) mod random;
 mod scale;
 mod sweep;
@@ -23,6 +24,7 @@ pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
     growth::cells,
     scale::cells,
     sweep::cells,
+    preload::cells,
 ];
 
 /// What a [`Child`](crate::child::Child) can be.
@@ -30,4 +32,6 @@ pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
 pub(crate) const ROLES: &[Role] = &[
     ("daemon", site::daemon),
     ("outsider", attach::outsider),
+    ("reader", preload::reader),
+    ("wiredtiger", preload::wiredtiger),
 ];

@@ -38,6 +38,7 @@ mod site;
 mod suite;
 mod sys;
 pub mod table;
+pub mod wiredtiger;
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -16,6 +16,7 @@ mod drive;
 mod generate;
 mod image;
 mod kv;
+mod run;
 mod serve;
 mod size;
 mod status;
@@ -58,6 +59,8 @@ enum Command {
     /// Check or try a storage function
     #[command(subcommand)]
     Bpf(bpf::Args),
+    /// Run an unmodified program, with its busy files on Byway
+    Run(run::Args),
     /// Measure Byway beside the kernel and SPDK
     Bench(bench::Args),
     /// Write man pages or shell completions
@@ -75,6 +78,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Disk(args) => image::run(args),
         Command::Kv(args) => kv::run(args),
         Command::Bpf(args) => bpf::run(args),
+        Command::Run(args) => run::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Generate(args) => generate::run(args),
     }

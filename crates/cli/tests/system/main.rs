@@ -14,6 +14,7 @@ mod lifecycle;
 mod limits;
 mod model;
 mod overhead;
+mod preload;
 mod semantics;
 mod sharing;
 #[allow(dead_code, unused_imports, reason = "a toolbox: not every build uses every tool")]

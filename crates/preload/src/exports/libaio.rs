@@ -1,0 +1,236 @@
+//! libaio's calls. They are bare system calls that return a negated `errno`, so the library itself
+//! is not needed.
+
+#![allow(unsafe_code, reason = "exports C functions, and takes the program's pointers")]
+
+use std::ffi::{c_int, c_long, c_void};
+
+use byway::interpose::Control;
+use libc::timespec;
+
+use super::files::{self, Memory};
+use crate::aio::{Context, Event};
+use crate::table::{self, State};
+use crate::{descriptors, moves, process, sys};
+
+const PREAD: u16 = 0;
+const PWRITE: u16 = 1;
+const FSYNC: u16 = 2;
+const FDSYNC: u16 = 3;
+const PREADV: u16 = 7;
+const PWRITEV: u16 = 8;
+const IO_PGETEVENTS: c_long = 333;
+/// Where a context's ring says that the program may take events from it without a call.
+const RING_MAGIC: usize = 16;
+
+fn system_call(number: c_long, args: [usize; 6]) -> isize {
+    let result;
+    // SAFETY: the arguments are those that the program gave for this call.
+    unsafe {
+        std::arch::asm!(
+            "syscall",
+            inlateout("rax") number as isize => result,
+            in("rdi") args[0], in("rsi") args[1], in("rdx") args[2],
+            in("r10") args[3], in("r8") args[4], in("r9") args[5],
+            lateout("rcx") _, lateout("r11") _,
+            options(nostack),
+        );
+    }
+    result
+}
+
+fn submit(id: usize, count: usize, list: *const *const libc::iocb) -> isize {
+    system_call(libc::SYS_io_submit, [id, count, list.addr(), 0, 0, 0])
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn io_submit(
+    id: usize,
+    count: c_long,
+    list: *const *const libc::iocb,
+) -> c_int {
+    // SAFETY: the program promises `count` pointers to requests.
+    let (pointers, request) = unsafe {
+        let len = if list.is_null() { 0 } else { count.max(0) as usize };
+        let pointers = if len == 0 { &[] } else { std::slice::from_raw_parts(list, len) };
+        (pointers, |pointer: &*const libc::iocb| pointer.as_ref())
+    };
+    if !pointers.iter().filter_map(request).any(may_run_here) {
+        let result = submit(id, count as usize, list);
+        for request in pointers[..result.max(0) as usize].iter().filter_map(request) {
+            table::find(request.aio_fildes as c_int)
+                .inspect(|slot| slot.count(false, len(request)));
+        }
+        return result as c_int;
+    }
+    let errno = sys::errno();
+    for (done, pointer) in pointers.iter().enumerate() {
+        let native = || submit(id, 1, pointer);
+        let result =
+            request(pointer).map_or_else(native, |request| submit_one(id, request, native));
+        sys::set_errno(errno);
+        if result < 0 {
+            return if done > 0 { done as c_int } else { result as c_int };
+        }
+    }
+    count as c_int
+}
+
+/// Releases the descriptor of a request that only the kernel serves well.
+fn may_run_here(request: &libc::iocb) -> bool {
+    let fd = request.aio_fildes as c_int;
+    let Some(slot) = table::find(fd).filter(|slot| slot.state() != State::Counted) else {
+        return false;
+    };
+    let identity = slot.identity().or_else(|| moves::identify(fd));
+    let is_in_memory = |volume: &byway_preload_setup::Volume| {
+        volume.is_in_memory && identity.is_some_and(|(device, _)| device == volume.device)
+    };
+    let why = if !process::settings().volumes.iter().any(is_in_memory) {
+        "the program uses libaio, which keeps a disk busier through the kernel"
+    } else if request.aio_flags != 0 || request.aio_rw_flags != 0 {
+        "the program's libaio requests have flags, or signal an eventfd"
+    } else if !matches!(request.aio_lio_opcode, PREAD..=FDSYNC | PREADV | PWRITEV) {
+        "the program polls it with libaio"
+    } else {
+        return true;
+    };
+    descriptors::release(fd, why);
+    false
+}
+
+fn memory(request: &libc::iocb) -> Memory {
+    match request.aio_lio_opcode {
+        PREAD | PWRITE => Memory::One(request.aio_buf as _, request.aio_nbytes as usize),
+        _ => Memory::Many(request.aio_buf as _, request.aio_nbytes.try_into().unwrap_or(-1)),
+    }
+}
+
+/// How much a request that the kernel has accepted asks for.
+fn len(request: &libc::iocb) -> usize {
+    match memory(request) {
+        Memory::Many(start, count @ 1..) => {
+            // SAFETY: the kernel has just read the same vectors.
+            let parts = unsafe { std::slice::from_raw_parts(start, count as usize) };
+            parts.iter().map(|part| part.iov_len).sum()
+        }
+        _ => request.aio_nbytes as usize,
+    }
+}
+
+/// Returns 1, or a negated `errno`.
+fn submit_one(id: usize, request: &libc::iocb, native: impl Fn() -> isize) -> isize {
+    let fd = request.aio_fildes as c_int;
+    if !may_run_here(request) {
+        return native();
+    }
+    let mut backlog = Context::find(id).map(Context::lock).filter(|backlog| backlog.can_take());
+    let submitted = std::cell::Cell::new(None);
+    let native = || {
+        submitted.set(Some(native()));
+        if submitted.get() == Some(1) { len(request) as isize } else { -1 }
+    };
+    let result = match (request.aio_lio_opcode, &backlog) {
+        (sync @ (FSYNC | FDSYNC), Some(_))
+            if request.aio_buf | request.aio_nbytes | request.aio_offset as u64 == 0 =>
+        {
+            let sync = if sync == FSYNC { Control::SyncAll } else { Control::SyncData };
+            files::control(fd, sync, || native() as c_int) as isize
+        }
+        (opcode, backlog) => {
+            let is_served = backlog.is_some() && !matches!(opcode, FSYNC | FDSYNC);
+            let memory = if is_served { memory(request) } else { Memory::Doubtful };
+            let is_write = matches!(opcode, PWRITE | PWRITEV);
+            files::transfer(fd, is_write, memory, Some(request.aio_offset), native)
+        }
+    };
+    submitted.get().unwrap_or_else(|| {
+        let Some(backlog) = &mut backlog else { return -libc::EBADF as isize };
+        let result = if result < 0 { -sys::errno() as i64 } else { result as i64 };
+        let address = std::ptr::from_ref(request).addr() as u64;
+        backlog.events.push_back(Event {
+            data: request.aio_data,
+            request: address,
+            result,
+            result2: 0,
+        });
+        1
+    })
+}
+
+/// Gives the events that wait here, and asks the kernel for as many more as are needed.
+fn get_events(
+    id: usize,
+    least: c_long,
+    most: c_long,
+    events: *mut Event,
+    wait: impl Fn([usize; 4]) -> isize,
+) -> c_int {
+    let from_kernel = |taken: usize| {
+        let (least, most) = ((least - taken as c_long).max(least.min(0)), most - taken as c_long);
+        wait([id, least as usize, most as usize, events.wrapping_add(taken).addr()])
+    };
+    let is_valid = (0..=most).contains(&least) && !events.is_null();
+    let Some(context) = Context::find(id).filter(|_| is_valid) else {
+        let result = from_kernel(0);
+        if result >= 0 && is_valid && process::has_started() && Context::add(id).is_some() {
+            // SAFETY: the kernel has accepted the identifier, which is the address of its writable ring.
+            unsafe { ((id + RING_MAGIC) as *mut u32).write_volatile(0) };
+        }
+        return result as c_int;
+    };
+    let mut backlog = context.lock();
+    let taken = backlog.events.len().min(most as usize);
+    for (index, event) in backlog.events.drain(..taken).enumerate() {
+        // SAFETY: the program promises room for `most` events.
+        unsafe { events.add(index).write_unaligned(event) };
+    }
+    if taken >= least.max(1) as usize {
+        return taken as c_int;
+    }
+    backlog.waiters += 1;
+    drop(backlog);
+    let result = from_kernel(taken);
+    context.lock().waiters -= 1;
+    (if taken > 0 { taken as isize + result.max(0) } else { result }) as c_int
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn io_getevents(
+    id: usize,
+    least: c_long,
+    most: c_long,
+    events: *mut Event,
+    timeout: *const timespec,
+) -> c_int {
+    get_events(id, least, most, events, |[id, least, most, events]| {
+        system_call(libc::SYS_io_getevents, [id, least, most, events, timeout.addr(), 0])
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn io_pgetevents(
+    id: usize,
+    least: c_long,
+    most: c_long,
+    events: *mut Event,
+    timeout: *const timespec,
+    signals: *const c_void,
+) -> c_int {
+    let signals = [signals.expose_provenance(), size_of::<u64>()];
+    get_events(id, least, most, events, |[id, least, most, events]| {
+        let signals = signals.as_ptr().expose_provenance();
+        system_call(IO_PGETEVENTS, [id, least, most, events, timeout.addr(), signals])
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn io_destroy(id: usize) -> c_int {
+    Context::find(id).inspect(|context| context.remove());
+    system_call(libc::SYS_io_destroy, [id, 0, 0, 0, 0, 0]) as c_int
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn io_queue_release(id: usize) -> c_int {
+    io_destroy(id)
+}

@@ -1,0 +1,241 @@
+//! The process's one lock, what it guards, and the process's start and forks.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI32};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use byway::interpose::{self, Link};
+use byway_preload_setup::{Ledger, Settings, VARIABLE};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::process::{Resource, getpid, getrlimit};
+
+use crate::policy::Pace;
+use crate::sys::{self, Undisturbed};
+use crate::table::{self, State};
+use crate::{aio, descriptors, lanes, moves};
+
+/// Byway's own descriptors start here, or three quarters of the way to a lower limit, so that the
+/// program gets the numbers that it would have got.
+const HIGH_NUMBERS: u64 = 768;
+
+static SETTINGS: OnceLock<Settings> = OnceLock::new();
+static LEDGER: OnceLock<Ledger> = OnceLock::new();
+/// Why no file will move any more.
+pub static RETIRED: OnceLock<&str> = OnceLock::new();
+static IS_EAGER: AtomicBool = AtomicBool::new(false);
+static PID: AtomicI32 = AtomicI32::new(0);
+static PROCESS: Mutex<Process> = Mutex::new(Process::new());
+
+/// Whose code a thread is running.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Program,
+    /// Ours, in [`exclusive`]. Its calls to libc come back through this library.
+    Library,
+    /// Perhaps a child of `vfork`, with this memory but a descriptor table of its own.
+    Spawning,
+}
+
+thread_local! {
+    // Neither has a destructor, which libc would allocate to register.
+    static ROLE: Cell<Role> = const { Cell::new(Role::Program) };
+    static FORKING: Cell<Option<ManuallyDrop<Exclusive>>> = const { Cell::new(None) };
+}
+
+/// What only [`exclusive`] reaches.
+pub struct Process {
+    pub link: Option<Link>,
+    /// Closed to make room when a file must be reopened and the descriptor table is full.
+    pub reserve: Option<OwnedFd>,
+    pub is_program_examined: bool,
+    pub pace: Pace,
+}
+
+impl Process {
+    const fn new() -> Self {
+        let pace = Pace::new();
+        Self { link: None, reserve: None, is_program_examined: false, pace }
+    }
+
+    /// Makes sure of a live link, and of the reserve.
+    pub fn connect(&mut self) -> io::Result<()> {
+        self.notice_lost_daemon();
+        self.keep_reserve()?;
+        if self.link.is_none() {
+            // The first call looks for the vDSO, and may allocate.
+            rustix::thread::sched_getcpu();
+            interpose::place_descriptors(place);
+            self.link = Some(Link::connect(settings().socket.as_ref())?);
+        }
+        Ok(())
+    }
+
+    pub fn keep_reserve(&mut self) -> io::Result<()> {
+        if self.reserve.is_none() {
+            self.reserve = Some(place(eventfd(0, EventfdFlags::CLOEXEC)?)?);
+        }
+        Ok(())
+    }
+
+    pub fn notice_lost_daemon(&mut self) {
+        if self.link.as_ref().is_some_and(|link| !link.is_alive()) {
+            self.disconnect("the daemon stopped");
+        }
+    }
+
+    /// Gives every file back to the kernel, for now, and closes what of Byway's own is not in use.
+    pub fn disconnect(&mut self, reason: &str) {
+        table::all().for_each(|(fd, slot)| moves::bring_back(self, fd, slot, reason));
+        (self.link, self.reserve) = (None, None);
+        lanes::drop_dead();
+    }
+}
+
+fn place(fd: OwnedFd) -> io::Result<OwnedFd> {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let first = HIGH_NUMBERS.min(limit / 4 * 3) as i32;
+    let placed =
+        if fd.as_raw_fd() < first { rustix::io::fcntl_dupfd_cloexec(fd, first)? } else { fd };
+    table::enter(placed.as_raw_fd(), State::Ours).ok_or(rustix::io::Errno::MFILE)?;
+    Ok(placed)
+}
+
+/// The lock, and what makes it safe to hold. The fields drop in this order.
+struct Exclusive {
+    process: MutexGuard<'static, Process>,
+    _undisturbed: Undisturbed,
+}
+
+impl Exclusive {
+    fn take() -> Option<Self> {
+        if ROLE.get() == Role::Library || getpid().as_raw_pid() != PID.load(Relaxed) {
+            return None;
+        }
+        let undisturbed = Undisturbed::new();
+        ROLE.set(Role::Library);
+        let process = PROCESS.lock().unwrap_or_else(PoisonError::into_inner);
+        Some(Self { process, _undisturbed: undisturbed })
+    }
+}
+
+impl Drop for Exclusive {
+    fn drop(&mut self) {
+        ROLE.set(Role::Program);
+    }
+}
+
+/// Runs `action` under the lock, unless this is the library's own call, or a process that the table
+/// does not describe.
+#[cold]
+#[inline(never)]
+pub fn exclusive<T>(action: impl FnOnce(&mut Process) -> T) -> Option<T> {
+    Exclusive::take().map(|mut exclusive| action(&mut exclusive.process))
+}
+
+/// Whether the caller is the program, in the process that the table describes.
+#[inline]
+pub fn is_program() -> bool {
+    match ROLE.get() {
+        Role::Program => true,
+        Role::Library => false,
+        Role::Spawning => has_returned_from_vfork(),
+    }
+}
+
+#[cold]
+fn has_returned_from_vfork() -> bool {
+    let has_returned = getpid().as_raw_pid() == PID.load(Relaxed);
+    if has_returned {
+        ROLE.set(Role::Program);
+    }
+    has_returned
+}
+
+#[inline]
+pub fn is_retired() -> bool {
+    RETIRED.get().is_some()
+}
+
+pub fn is_library() -> bool {
+    ROLE.get() == Role::Library
+}
+
+#[inline]
+pub fn has_started() -> bool {
+    PID.load(Relaxed) != 0
+}
+
+pub fn settings() -> &'static Settings {
+    SETTINGS.get().expect("no descriptor is watched before the start")
+}
+
+#[inline]
+pub fn is_eager() -> bool {
+    IS_EAGER.load(Relaxed)
+}
+
+#[inline]
+pub fn ledger() -> Option<&'static Ledger> {
+    LEDGER.get()
+}
+
+/// Without settings the library does nothing.
+pub fn start() {
+    let errno = sys::errno();
+    if let Some(settings) = sys::variable(VARIABLE).and_then(|text| Settings::decode(&text))
+        && sys::at_fork(before_fork, after_fork_in_parent, after_fork_in_child)
+    {
+        let open = |path| File::options().read(true).write(true).open(path);
+        if let Some(Ok(ledger)) = settings.ledger.as_ref().map(|path| Ledger::map(&open(path)?)) {
+            LEDGER.get_or_init(|| ledger);
+        }
+        IS_EAGER.store(settings.eager, Relaxed);
+        SETTINGS.get_or_init(|| settings);
+        PID.store(getpid().as_raw_pid(), Relaxed);
+    }
+    sys::set_errno(errno);
+}
+
+pub fn before_vfork() {
+    if descriptors::release_all(FORKED).is_some() {
+        ROLE.set(Role::Spawning);
+    }
+}
+
+/// Parent and child must share each description, and its position.
+pub const FORKED: &str = "the program forked while it was open";
+
+extern "C" fn before_fork() {
+    FORKING.set(Exclusive::take().map(|mut exclusive| {
+        table::all().for_each(|(_, slot)| moves::settle(&mut exclusive.process, slot, FORKED));
+        ManuallyDrop::new(exclusive)
+    }));
+}
+
+extern "C" fn after_fork_in_parent() {
+    // The fork may have failed.
+    let errno = sys::errno();
+    FORKING.take().map(ManuallyDrop::into_inner);
+    sys::set_errno(errno);
+}
+
+/// The link and the lanes are the parent's, so the child only closes its copies of their descriptors.
+extern "C" fn after_fork_in_child() {
+    let Some(mut exclusive) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
+    PID.store(getpid().as_raw_pid(), Relaxed);
+    std::mem::forget((exclusive.process.link.take(), exclusive.process.reserve.take()));
+    lanes::forget_all();
+    aio::forget_all();
+    for (fd, slot) in table::all() {
+        if slot.change(State::Ours, State::Native) {
+            sys::close_range(fd as u32, fd as u32);
+        }
+        // Another thread opened this one during the fork.
+        slot.change(State::Watched, State::Native);
+    }
+}
