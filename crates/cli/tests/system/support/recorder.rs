@@ -86,6 +86,8 @@ impl Recorder {
         let mut server = Child::spawn(serve, Who::Same, Path::new(""))?;
         server.send(&(path("live"), path("disk")))?;
         server.recv::<()>()?;
+        // Older kernels size a loop device by the cached attributes, so have those fetched.
+        fs::metadata(path("disk"))?;
         Ok(Self { spec, server, home })
     }
 
