@@ -39,7 +39,7 @@ struct byway_chain {
 	__u32 done;
 	__u32 result_len;
 	__u32 next_count;
-	__u32 reserved;
+	__u32 reserved[9]; /* aligns scratch and data to cache lines */
 
 	__u32 got[BYWAY_MAX_READS]; /* each read's length, which is short at the end of the file */
 	struct byway_read next[BYWAY_MAX_READS];

@@ -1,5 +1,6 @@
 //! All the memory that a running program can reach.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -16,6 +17,8 @@ pub struct Arena {
     allocation: Vec<u8>,
     /// Where the arena starts in the allocation.
     start: usize,
+    /// Where the context is in the allocation.
+    context: Range<usize>,
     /// No store since the last reset began above this index.
     pub(crate) highest_store: usize,
 }
@@ -31,7 +34,8 @@ impl Arena {
         let mut allocation = vec![0; 64 + stagger + layout.mask() + WIDEST_ACCESS];
         let start = allocation.as_ptr().addr().wrapping_neg() % 64 + stagger;
         allocation[start..][..layout.initial.len()].copy_from_slice(&layout.initial);
-        Self { program: program.clone(), allocation, start, highest_store: 0 }
+        let context = start + layout.context.start..start + layout.context.end;
+        Self { program: program.clone(), allocation, start, context, highest_store: 0 }
     }
 
     /// The program that this arena was laid out for.
@@ -43,13 +47,13 @@ impl Arena {
     /// The context.
     #[inline]
     pub fn context(&self) -> &[u8] {
-        &self.allocation[self.start..][self.program.layout.context.clone()]
+        &self.allocation[self.context.clone()]
     }
 
     /// The context, to fill in before a run.
     #[inline]
     pub fn context_mut(&mut self) -> &mut [u8] {
-        &mut self.allocation[self.start..][self.program.layout.context.clone()]
+        &mut self.allocation[self.context.clone()]
     }
 
     /// The data sections, which [`Program::section`] locates.
@@ -87,6 +91,8 @@ impl Arena {
         }
         self.reset(context_bytes);
         self.data_mut().fill(0);
+        let context = &program.layout.context;
+        self.context = self.start + context.start..self.start + context.end;
         self.program = program.clone();
         self.data_mut().copy_from_slice(&program.layout.initial);
     }

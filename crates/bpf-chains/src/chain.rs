@@ -37,7 +37,7 @@ struct Context {
     done: u32,
     result_len: u32,
     next_count: u32,
-    reserved: u32,
+    reserved: [u32; 9],
     got: [u32; MAX_READS],
     next: [Read; MAX_READS],
     scratch: [u8; SCRATCH_BYTES],
@@ -110,7 +110,7 @@ pub struct Chain {
     fuel_used: u32,
 }
 
-#[inline]
+#[inline(always)]
 fn context(arena: &mut Arena) -> &mut Context {
     Context::mut_from_bytes(arena.context_mut()).expect("the program has the chain interface")
 }
@@ -170,7 +170,7 @@ impl Chain {
     }
 
     /// Zeroes what the last hop left beyond the reads of the next.
-    #[inline]
+    #[inline(always)]
     fn claim_data(&mut self) {
         let end = self.starts[self.count] as usize;
         if end < self.data_end {
@@ -186,14 +186,14 @@ impl Chain {
     }
 
     /// Where a read's bytes go.
-    #[inline]
+    #[inline(always)]
     pub fn buffer(&mut self, read: usize) -> &mut [u8] {
         let range = self.starts[read] as usize..self.starts[read + 1] as usize;
         &mut context(&mut self.arena).data[range]
     }
 
     /// Records that the file had `len` bytes for a read.
-    #[inline]
+    #[inline(always)]
     pub fn filled(&mut self, read: usize, len: usize) {
         if (len as u64) < self.reads[read].len {
             self.buffer(read)[len..].fill(0);

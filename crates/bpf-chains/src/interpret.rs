@@ -148,9 +148,7 @@ impl Machine<'_> {
 
     /// Where `place` is in the arena, if all of it is within `allowed`.
     fn index(&self, place: Place, allowed: Range<usize>) -> Option<usize> {
-        let address = self.get(place.base).wrapping_add_signed(place.offset.into());
-        let index = address.wrapping_sub(ARENA_ADDRESS) as usize;
-        (allowed.start..=allowed.end - usize::from(place.size)).contains(&index).then_some(index)
+        place.index(self.get(place.base), &allowed)
     }
 
     fn word(&mut self, index: usize) -> &mut [u8; 8] {
@@ -193,7 +191,7 @@ fn widen(wide: bool, a: u64, b: u64) -> (u64, u64, i64, i64) {
 }
 
 #[inline(always)]
-fn arithmetic(op: Alu, wide: bool, a: u64, b: u64) -> u64 {
+pub(crate) fn arithmetic(op: Alu, wide: bool, a: u64, b: u64) -> u64 {
     let (a, b, signed_a, signed_b) = widen(wide, a, b);
     let shift = b & if wide { 63 } else { 31 };
     let result = match op {

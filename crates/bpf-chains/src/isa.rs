@@ -1,5 +1,9 @@
 //! Decodes the BPF instruction set (RFC 9669) into the form that the engines run.
 
+use std::ops::Range;
+
+use crate::program::ARENA_ADDRESS;
+
 /// The frame pointer, which programs may read but not write.
 pub(crate) const FRAME_POINTER: u8 = 10;
 
@@ -54,6 +58,16 @@ pub(crate) struct Place {
     pub base: u8,
     pub offset: i16,
     pub size: u8,
+}
+
+impl Place {
+    /// Where it is in the arena, given its base register's value, if all of it is within `allowed`.
+    #[inline]
+    pub fn index(self, base: u64, allowed: &Range<usize>) -> Option<usize> {
+        let address = base.wrapping_add_signed(self.offset.into());
+        let index = address.wrapping_sub(ARENA_ADDRESS) as usize;
+        (allowed.start..=allowed.end - usize::from(self.size)).contains(&index).then_some(index)
+    }
 }
 
 /// One instruction. `wide` operations use 64 bits; the others use 32 and clear the rest.

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code, reason = "calls the code that it generates")]
 
+mod constants;
+mod operators;
 mod translate;
 
 use std::io;
@@ -29,7 +31,7 @@ type Entry = unsafe extern "C" fn(arena: *mut u8, state: *mut State) -> u64;
 
 /// A program as machine code.
 ///
-/// Each access is compared with the arena's bounds, and its index is then masked, so that a
+/// Each access to an address that is not a constant is compared with the arena's bounds, and its index is then masked, so that a
 /// mispredicted comparison cannot reach outside the arena either.
 pub struct Compiled {
     program: Arc<Program>,
@@ -46,12 +48,19 @@ impl Compiled {
         // The kernel makes the instruction cache coherent when it makes a page executable.
         Ok(Self { program, code: map.make_exec()? })
     }
+
+    /// The size of the machine code, which grows in step with the program.
+    pub fn code_bytes(&self) -> usize {
+        self.code.len()
+    }
 }
 
 fn generate(program: &Program) -> io::Result<Vec<u8>> {
     let mut flags = settings::builder();
     for (name, value) in [
-        ("opt_level", "speed"),
+        // Its optimiser takes minutes and gigabytes on some programs. Clang has done most of that
+        // work, and `constants` does the rest.
+        ("opt_level", "none"),
         ("enable_verifier", if cfg!(debug_assertions) { "true" } else { "false" }),
         ("enable_probestack", "true"),
         ("probestack_strategy", "inline"),

@@ -8,7 +8,7 @@ use std::mem::offset_of;
 use std::ops::Range;
 
 use cranelift_codegen::ir::condcodes::IntCC;
-use cranelift_codegen::ir::types::{I8, I16, I32, I64};
+use cranelift_codegen::ir::types::{I32, I64};
 use cranelift_codegen::ir::{
     AbiParam, Block, Function, InstBuilder, MemFlagsData, StackSlot, StackSlotData, StackSlotKind,
     Type, Value,
@@ -17,7 +17,9 @@ use cranelift_codegen::isa::TargetIsa;
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Switch, Variable};
 
 use super::State;
-use crate::isa::{Alu, Condition, FRAME_POINTER, Op, Operand, Place};
+use super::constants::{self, Known};
+use super::operators::{arithmetic, compare};
+use crate::isa::{FRAME_POINTER, Op, Operand, Place};
 use crate::program::{ARENA_ADDRESS, MAX_FRAMES, Routine};
 use crate::{FaultKind, Program};
 
@@ -33,6 +35,9 @@ struct Translator<'a> {
     registers: [Variable; 10],
     fuel: Variable,
     highest_store: Variable,
+    /// The highest index of any store whose address is a constant.
+    highest_constant_store: u64,
+    known: Vec<Option<Known>>,
     arena: Value,
     saved: StackSlot,
     /// Takes r0 and the ending, and leaves the function.
@@ -66,6 +71,8 @@ pub(super) fn function(program: &Program, isa: &dyn TargetIsa) -> Function {
         registers: std::array::from_fn(|_| builder.declare_var(I64)),
         fuel: builder.declare_var(I64),
         highest_store: builder.declare_var(I64),
+        highest_constant_store: 0,
+        known: constants::analyse(program),
         arena,
         saved: builder.create_sized_stack_slot(saved),
         leave: builder.create_block(),
@@ -120,6 +127,8 @@ impl<'a> Translator<'a> {
     fn leave(&mut self, state: Value) {
         let [result, ending] = [(); 2].map(|()| self.builder.append_block_param(self.leave, I64));
         self.builder.switch_to_block(self.leave);
+        let constant = self.constant(self.highest_constant_store);
+        self.note_store(constant);
         for (variable, offset) in self.carried() {
             let value = self.builder.use_var(variable);
             self.builder.ins().store(ACCESS, value, state, offset);
@@ -164,7 +173,7 @@ impl<'a> Translator<'a> {
         match op {
             Op::Alu { op, wide, dst, src } => {
                 let (a, b) = self.operands(wide, dst, src);
-                let result = self.arithmetic(op, a, b);
+                let result = arithmetic(&mut self.builder, op, a, b);
                 self.set(dst, result);
             }
             Op::Swap { dst, size, reverse } => {
@@ -178,8 +187,11 @@ impl<'a> Translator<'a> {
             }
             Op::Padding => {}
             Op::Load { dst, from, signed } => {
-                let index = self.index(from, 0..self.program.layout.context.end, FaultKind::Load);
-                let pointer = self.pointer(index);
+                let allowed = 0..self.program.layout.context.end;
+                let pointer = match self.constant_index(from, &allowed) {
+                    Some(index) => self.add(self.arena, index as i64),
+                    None => self.checked(from, allowed, FaultKind::Load).1,
+                };
                 let value = self.builder.ins().load(integer(from.size), ACCESS, pointer, 0);
                 let value = if signed { self.builder.ins().sextend(I64, value) } else { value };
                 self.set(dst, value);
@@ -189,7 +201,9 @@ impl<'a> Translator<'a> {
                 self.builder.ins().store(ACCESS, value, pointer, 0);
             }
             Op::Atomic { op, at, src, fetch } => {
-                let old = self.update(at, src, |this, old, value| this.arithmetic(op, old, value));
+                let old = self.update(at, src, |this, old, value| {
+                    arithmetic(&mut this.builder, op, old, value)
+                });
                 if fetch {
                     self.set(src, old);
                 }
@@ -205,7 +219,7 @@ impl<'a> Translator<'a> {
             Op::Jump { target } => self.jump(target as usize),
             Op::Branch { condition, wide, dst, src, target } => {
                 let (a, b) = self.operands(wide, dst, src);
-                let holds = self.compare(condition, a, b);
+                let holds = compare(&mut self.builder, condition, a, b);
                 let (taken, next) = (self.builder.create_block(), self.builder.create_block());
                 self.builder.ins().brif(holds, taken, &[], next, &[]);
                 self.continue_in(taken);
@@ -227,10 +241,17 @@ impl<'a> Translator<'a> {
         self.builder.ins().iconst(I64, value as i64)
     }
 
-    fn get(&mut self, register: u8) -> Value {
+    fn known(&self, register: u8) -> Option<u64> {
         match register {
-            FRAME_POINTER => self.constant(self.program.layout.frame_pointer(self.routine.frame)),
-            _ => self.builder.use_var(self.registers[usize::from(register)]),
+            FRAME_POINTER => Some(self.program.layout.frame_pointer(self.routine.frame)),
+            _ => self.known[self.pc]?[usize::from(register)],
+        }
+    }
+
+    fn get(&mut self, register: u8) -> Value {
+        match self.known(register) {
+            Some(value) => self.constant(value),
+            None => self.builder.use_var(self.registers[usize::from(register)]),
         }
     }
 
@@ -243,11 +264,19 @@ impl<'a> Translator<'a> {
     }
 
     fn narrow(&mut self, operand: Operand, to: Type) -> Value {
-        let value = match operand {
-            Operand::Register(register) => self.get(register),
-            Operand::Immediate(value) => self.constant(value as u64),
+        let register = match operand {
+            Operand::Register(register) => register,
+            Operand::Immediate(value) => return self.narrow_constant(value as u64, to),
         };
+        if let Some(value) = self.known(register) {
+            return self.narrow_constant(value, to);
+        }
+        let value = self.get(register);
         if to == I64 { value } else { self.builder.ins().ireduce(to, value) }
+    }
+
+    fn narrow_constant(&mut self, value: u64, to: Type) -> Value {
+        self.builder.ins().iconst(to, (value & u64::MAX >> (64 - to.bits())) as i64)
     }
 
     fn operands(&mut self, wide: bool, dst: u8, src: Operand) -> (Value, Value) {
@@ -255,109 +284,47 @@ impl<'a> Translator<'a> {
         (self.narrow(Operand::Register(dst), width), self.narrow(src, width))
     }
 
-    fn arithmetic(&mut self, op: Alu, a: Value, b: Value) -> Value {
-        let ins = self.builder.ins();
-        match op {
-            Alu::Add => ins.iadd(a, b),
-            Alu::Sub => ins.isub(a, b),
-            Alu::Mul => ins.imul(a, b),
-            Alu::Or => ins.bor(a, b),
-            Alu::And => ins.band(a, b),
-            Alu::Xor => ins.bxor(a, b),
-            // Cranelift masks the count of a shift just as BPF does.
-            Alu::ShiftLeft => ins.ishl(a, b),
-            Alu::ShiftRight => ins.ushr(a, b),
-            Alu::SignedShiftRight => ins.sshr(a, b),
-            Alu::Neg => ins.ineg(a),
-            Alu::Mov => b,
-            Alu::Extend8 => self.extend(b, I8),
-            Alu::Extend16 => self.extend(b, I16),
-            Alu::Extend32 => self.extend(b, I32),
-            Alu::Div | Alu::Mod | Alu::SignedDiv | Alu::SignedMod => self.divide(op, a, b),
-        }
-    }
-
-    fn extend(&mut self, value: Value, from: Type) -> Value {
-        let to = self.builder.func.dfg.value_type(value);
-        let low = self.builder.ins().ireduce(from, value);
-        self.builder.ins().sextend(to, low)
-    }
-
-    /// The processor traps on a divisor of 0 and can on one of -1. BPF defines both, so this
-    /// divides by 1 in their place and corrects the result.
-    fn divide(&mut self, op: Alu, a: Value, b: Value) -> Value {
-        let builder = &mut self.builder;
-        let width = builder.func.dfg.value_type(a);
-        let [zero, one] = [0, 1].map(|value| builder.ins().iconst(width, value));
-        let divisor = builder.ins().select(b, b, one);
-        let result = match op {
-            Alu::Div => builder.ins().udiv(a, divisor),
-            Alu::Mod => builder.ins().urem(a, divisor),
-            _ => {
-                let unless_minus_one = builder.ins().bnot(b);
-                let divisor = builder.ins().select(unless_minus_one, divisor, one);
-                if op == Alu::SignedMod {
-                    builder.ins().srem(a, divisor)
-                } else {
-                    let (quotient, negated) =
-                        (builder.ins().sdiv(a, divisor), builder.ins().ineg(a));
-                    builder.ins().select(unless_minus_one, quotient, negated)
-                }
-            }
-        };
-        let by_zero = if matches!(op, Alu::Div | Alu::SignedDiv) { zero } else { a };
-        builder.ins().select(b, result, by_zero)
-    }
-
-    fn compare(&mut self, condition: Condition, a: Value, b: Value) -> Value {
-        let code = match condition {
-            Condition::AnyBit => return self.builder.ins().band(a, b),
-            Condition::Equal => IntCC::Equal,
-            Condition::NotEqual => IntCC::NotEqual,
-            Condition::Above => IntCC::UnsignedGreaterThan,
-            Condition::AboveOrEqual => IntCC::UnsignedGreaterThanOrEqual,
-            Condition::Below => IntCC::UnsignedLessThan,
-            Condition::BelowOrEqual => IntCC::UnsignedLessThanOrEqual,
-            Condition::Greater => IntCC::SignedGreaterThan,
-            Condition::GreaterOrEqual => IntCC::SignedGreaterThanOrEqual,
-            Condition::Less => IntCC::SignedLessThan,
-            Condition::LessOrEqual => IntCC::SignedLessThanOrEqual,
-        };
-        self.builder.ins().icmp(code, a, b)
-    }
-
     fn add(&mut self, value: Value, constant: i64) -> Value {
+        if constant == 0 {
+            return value;
+        }
         let constant = self.constant(constant as u64);
         self.builder.ins().iadd(value, constant)
     }
 
-    /// Where `place` is in the arena. The run ends unless all of it is within `allowed`.
-    fn index(&mut self, place: Place, allowed: Range<usize>, fault: FaultKind) -> Value {
+    /// Where `place` is in the arena, if that is a constant and all of it is within `allowed`.
+    fn constant_index(&self, place: Place, allowed: &Range<usize>) -> Option<u64> {
+        place.index(self.known(place.base)?, allowed).map(|index| index as u64)
+    }
+
+    /// The index of `place` and a pointer to it. The run ends unless all of it is within `allowed`.
+    fn checked(&mut self, place: Place, allowed: Range<usize>, fault: FaultKind) -> (Value, Value) {
         let base = self.get(place.base);
         let index = self.add(base, i64::from(place.offset) - ARENA_ADDRESS as i64);
         let within = self.add(index, -(allowed.start as i64));
         let last = self.constant((allowed.len() - usize::from(place.size)) as u64);
         let outside = self.builder.ins().icmp(IntCC::UnsignedGreaterThan, within, last);
         self.fault_if(outside, fault);
-        index
-    }
-
-    /// The only way to a pointer into the arena.
-    fn pointer(&mut self, index: Value) -> Value {
         let mask = self.constant(self.program.layout.mask() as u64);
         let index = self.builder.ins().band(index, mask);
-        self.builder.ins().iadd(self.arena, index)
+        (index, self.builder.ins().iadd(self.arena, index))
     }
 
     fn writable(&mut self, place: Place) -> Value {
-        let index = self.index(place, self.program.layout.writable.clone(), FaultKind::Store);
-        // A reset clears the whole stack in any case.
-        if place.base != FRAME_POINTER || place.offset > -i16::from(place.size) {
-            let highest = self.builder.use_var(self.highest_store);
-            let highest = self.builder.ins().umax(highest, index);
-            self.builder.def_var(self.highest_store, highest);
+        let allowed = self.program.layout.writable.clone();
+        if let Some(index) = self.constant_index(place, &allowed) {
+            self.highest_constant_store = self.highest_constant_store.max(index);
+            return self.add(self.arena, index as i64);
         }
-        self.pointer(index)
+        let (index, pointer) = self.checked(place, allowed, FaultKind::Store);
+        self.note_store(index);
+        pointer
+    }
+
+    fn note_store(&mut self, index: Value) {
+        let highest = self.builder.use_var(self.highest_store);
+        let highest = self.builder.ins().umax(highest, index);
+        self.builder.def_var(self.highest_store, highest);
     }
 
     /// Replaces the value at `place` with `new` of it and register `src`, and returns the old one.

@@ -142,6 +142,9 @@ fn wild_instruction() -> impl Strategy<Value = u64> {
     prop_oneof![
         40 => instruction(),
         2 => stray,
+        // Constants, which the compiler follows.
+        8 => (0..CONTEXT, number()).prop_map(|(dst, imm)| slot(0xb7, dst, 0, 0, imm as i32)),
+        2 => (0..CONTEXT).prop_map(|dst| slot(0xbf, dst, CONTEXT, 0, 0)),
         2 => constant.prop_map(|(opcode, dst, imm)| slot(opcode, dst, 0, 0, imm as i32)),
         1 => (0..CONTEXT, -9..0i16).prop_map(|(dst, back)| slot(0x45, dst, 0, back, 1)),
     ]

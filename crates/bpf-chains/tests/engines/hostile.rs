@@ -154,6 +154,17 @@ fn the_validator_refuses_broken_control_flow() {
     );
 }
 
+/// An optimiser would copy the long computation to each of the exits that use it.
+#[test]
+fn machine_code_grows_in_step_with_the_program() {
+    let (load_r0, square, add) = (0x1079, 0x002f, 0x1_0000_0007);
+    let exit_if_r2_is = |value: u64| [value << 32 | 0x1_0255, 0x95];
+    let code = [load_r0, 0x8_1279].into_iter().chain([square, add].repeat(200));
+    let code = code.chain((0..200).flat_map(exit_if_r2_is)).chain([0xb7, 0x95]).collect();
+    let program = Program::validate(&Image { code, sections: vec![] }, INTERFACE).unwrap();
+    assert!(Compiled::new(program.clone()).unwrap().code_bytes() < 32 * program.instructions());
+}
+
 #[test]
 fn a_damaged_object_is_refused_or_runs_safely() {
     let object = std::fs::read(format!("{CRATE}/programs/runs_get.o")).unwrap();
