@@ -61,6 +61,21 @@ impl ClientMemory {
         })
     }
 
+    /// One mapping of `pieces`, for a ring that lies in several regions.
+    pub fn join(budgets: &Budgets, pieces: &[View<'_>]) -> Result<Self, Errno> {
+        let claims = [
+            budgets.dma_regions.claim(pieces.len() as u64).ok_or(Errno::DQUOT)?,
+            budgets.dma_bytes.claim(0).ok_or(Errno::DQUOT)?,
+        ];
+        let memory = SharedMemory::join(pieces).map_err(|_| Errno::NOMEM)?;
+        Ok(Self {
+            mapping: Guarded::new(memory.into()).ok_or(Errno::NOMEM)?,
+            registered: None,
+            on_drives: DriveAddresses::default(),
+            _claims: claims,
+        })
+    }
+
     /// A region of the device's own, in no address space, for reads that it makes for a client.
     pub fn private(budgets: &Budgets, len: usize) -> Result<Arc<Region>, Errno> {
         let memory = SharedMemory::private(len).map_err(|_| Errno::NOMEM)?;

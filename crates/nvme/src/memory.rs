@@ -66,6 +66,29 @@ impl SharedMemory {
         )
     }
 
+    /// Maps `pieces`, each whole pages of some shared mapping, a second time and side by side.
+    pub fn join(pieces: &[View<'_>]) -> io::Result<Self> {
+        let whole = Self::private(pieces.iter().map(|piece| piece.len).sum())?;
+        let (mut done, flags) = (0, rustix::mm::MremapFlags::MAYMOVE);
+        for piece in pieces {
+            // SAFETY: with an old size of zero the piece stays, and the kernel places the copy.
+            let copy = unsafe { rustix::mm::mremap(piece.as_ptr().cast(), 0, piece.len, flags) };
+            let (copy, len) = (Self::mapped(copy?, piece.len)?, piece.len);
+            let (from, to) = (copy.start.as_ptr(), whole.view().slice(done, len).as_ptr());
+            // SAFETY: both ranges are ours, and nothing has a view of either.
+            match unsafe { rustix::mm::mremap_fixed(from.cast(), len, len, flags, to.cast()) } {
+                Ok(_) => std::mem::forget(copy),
+                // The kernel may have left a hole in it, which another thread may have filled.
+                Err(errno) => {
+                    std::mem::forget(whole);
+                    return Err(errno.into());
+                }
+            }
+            done += len;
+        }
+        Ok(whole)
+    }
+
     fn mapped(start: *mut std::ffi::c_void, len: usize) -> io::Result<Self> {
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Self { start, len })

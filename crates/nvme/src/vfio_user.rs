@@ -6,7 +6,8 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+pub use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, FromZeros, Immutable, KnownLayout};
 
 use crate::socket;
 

@@ -127,15 +127,20 @@ impl Controller<'_> {
             msix::BAR => wire::RegionInfo { flags: access, size: msix::BAR_BYTES, ..info },
             wire::REGION_BAR0 => {
                 let argsz = bare + size_of::<wire::SparseArea>() as u32;
-                let flags = access | wire::REGION_MAPPABLE | wire::REGION_HAS_CAPS;
+                let flags = access | wire::REGION_MAPPABLE;
                 let info =
                     wire::RegionInfo { argsz, flags, size: self.geometry.bar_bytes(), ..info };
-                // A client that left no room learns the size, and asks again.
+                // A client that left no room learns the size, and asks again. QEMU refuses a reply
+                // that speaks of capabilities and has none.
                 if query.argsz < argsz {
                     return Ok((info.as_bytes().to_vec(), true));
                 }
                 let (info, size) = (
-                    wire::RegionInfo { cap_offset: bare, ..info },
+                    wire::RegionInfo {
+                        cap_offset: bare,
+                        flags: flags | wire::REGION_HAS_CAPS,
+                        ..info
+                    },
                     self.geometry.doorbell_bytes() as u64,
                 );
                 let area = wire::SparseArea {

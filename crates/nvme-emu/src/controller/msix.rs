@@ -17,6 +17,8 @@ pub const BAR_BYTES: u64 = 2 * PENDING_BITS;
 /// Where the pending bit array starts: past a table of as many vectors as MSI-X allows.
 pub const PENDING_BITS: u64 = 2048 * ENTRY;
 const ENTRY: u64 = 16;
+/// The interrupt for errors of the PCI link, which never come. QEMU warns of a device without it.
+const ERROR_INDEX: u32 = 3;
 /// An entry's last dword, whose lowest bit masks it.
 const VECTOR_CONTROL: u64 = 12;
 
@@ -41,6 +43,7 @@ impl Controller<'_> {
     pub(super) fn irq_info(&self, query: wire::IrqInfo) -> Result<Vec<u8>, Errno> {
         let (flags, count) = match query.index {
             wire::IRQ_MSIX => (wire::IRQ_INFO_EVENTFD, self.geometry.vectors()),
+            ERROR_INDEX => (wire::IRQ_INFO_EVENTFD, 1),
             index if index < wire::IRQ_COUNT => (0, 0),
             _ => return Err(Errno::INVAL),
         };
@@ -57,7 +60,7 @@ impl Controller<'_> {
     ) -> Result<Vec<u8>, Errno> {
         let clear_all =
             set.flags == wire::IRQ_DATA_NONE | wire::IRQ_ACTION_TRIGGER && set.count == 0;
-        if clear_all {
+        if clear_all || set.index == ERROR_INDEX {
             if set.index == wire::IRQ_MSIX {
                 self.client.vectors.write().clear();
             }

@@ -15,7 +15,7 @@ use byway_nvme::wake::WakeFlags;
 use super::Controller;
 use crate::Claim;
 use crate::client::health::Usage;
-use crate::dma::ClientMemory;
+use crate::dma::{ClientMemory, PinnedSegment};
 use crate::poller::{Lane, Mailbox, Message, Sq};
 
 const CONTIGUOUS: u32 = 1;
@@ -79,17 +79,26 @@ impl Controller<'_> {
         if !iova.is_multiple_of(align as u64) {
             return Err(Status::PRP_OFFSET_INVALID);
         }
-        let mut reader = Reader::default();
+        // Behind a guest's IOMMU, every page may be a region of its own.
+        let (mut reader, mut pieces) = (Reader::default(), Vec::new());
         let guard = reader.enter();
-        let region = self
-            .client
-            .whole_segment(&guard, iova, len, access)
-            .map_err(|_| Status::INVALID_FIELD)?
-            .region;
-        Ok((
-            region.memory.mapping.span().slice((iova - region.iovas.start) as usize, len),
-            Arc::clone(&region.memory),
-        ))
+        let (mut at, mut left) = (iova, len.next_multiple_of(align));
+        while left > 0 {
+            let piece = self.client.segment(&guard, at, left, access);
+            let piece = piece.map_err(|_| Status::INVALID_FIELD)?;
+            (at, left) = (at + piece.view.len() as u64, left - piece.view.len());
+            pieces.push(piece.pin());
+        }
+        drop(guard);
+        let (memory, offset) = match &pieces[..] {
+            [only] => (Arc::clone(&only.region.memory), (iova - only.region.iovas.start) as usize),
+            _ => {
+                let views: Vec<_> = pieces.iter().map(PinnedSegment::view).collect();
+                let joined = ClientMemory::join(&self.client.budgets, &views);
+                (Arc::new(joined.map_err(|_| Status::INTERNAL_ERROR)?), 0)
+            }
+        };
+        Ok((memory.mapping.span().slice(offset, len), memory))
     }
 
     /// The identifier that a create command asks for, if it is in range and not in `taken`.
