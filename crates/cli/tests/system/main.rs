@@ -1,10 +1,12 @@
 //! End-to-end tests: real volumes, the real daemon and separate processes. See docs/testing.md.
 
 mod attributes;
+mod bad_input;
 mod chains;
 mod command;
 mod containers;
 mod crash;
+mod disks;
 mod extents;
 mod faults;
 mod guest;

@@ -5,6 +5,7 @@ mod client;
 pub mod counters;
 mod daemon;
 mod data;
+pub mod host;
 mod operation;
 mod property;
 pub mod raw;
