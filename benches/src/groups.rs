@@ -2,6 +2,7 @@
 
 mod attach;
 pub(crate) mod chains;
+mod disks;
 mod extents;
 mod growth;
 mod idle;
@@ -17,6 +18,7 @@ use crate::{Suite, site};
 #[rustfmt::skip]
 pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
     random::cells,
+    disks::cells,
     extents::cells,
     chains::cells,
     idle::cells,

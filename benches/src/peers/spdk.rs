@@ -65,7 +65,7 @@ impl Spdk {
             std::thread::sleep(Duration::from_millis(20));
         }
         // Writing the whole disk keeps page faults out of the timings.
-        spdk.perf(&["-w", "write", "-o", "131072", "-q", "8", "-d", "100%", "-t", "60"])?;
+        spdk.perf(None, &["-w", "write", "-o", "131072", "-q", "8", "-d", "100%", "-t", "60"])?;
         spdk.has_huge_pages = spdk.collapse()? >= size;
         Ok(spdk)
     }
@@ -88,13 +88,17 @@ impl Spdk {
         Pid::from_child(&self.target)
     }
 
-    /// Runs the client against the target, and returns its operations a second.
-    fn perf(&self, args: &[&str]) -> Result<f64> {
+    /// Runs the client against the controller in the folder `other`, or else against the target,
+    /// and returns its operations a second.
+    fn perf(&self, other: Option<&Path>, args: &[&str]) -> Result<f64> {
         let dir = self.dir.path();
-        let address = format!("trtype:VFIOUSER traddr:{} subnqn:{SUBSYSTEM}", dir.display());
+        let address =
+            format!("trtype:VFIOUSER traddr:{} subnqn:{SUBSYSTEM}", other.unwrap_or(dir).display());
         let mut command = spdk_command(&self.programs.join("spdk_nvme_perf"), dir, 128);
         command.args(["-c", &format!("[{}]", self.client_core), "-r", &address]).args(args);
-        rustix::process::kill_process(self.pid(), Signal::CONT)?;
+        if other.is_none() {
+            rustix::process::kill_process(self.pid(), Signal::CONT)?;
+        }
         let output = command.output();
         rustix::process::kill_process(self.pid(), Signal::STOP)?;
         let output = output.context("cannot run build/bin/spdk_nvme_perf under SPDK_DIR")?;
@@ -107,6 +111,15 @@ impl Spdk {
 
     /// One second of `load`, its shortest run. Unlike the others it never looks at what it reads.
     pub fn contender(self: Rc<Self>, load: Load) -> impl Contender {
+        self.timed(None, load)
+    }
+
+    /// The same client and load, against the controller that listens in `folder`.
+    pub fn client_of(self: Rc<Self>, folder: PathBuf, load: Load) -> impl Contender {
+        self.timed(Some(folder), load)
+    }
+
+    fn timed(self: Rc<Self>, other: Option<PathBuf>, load: Load) -> impl Contender {
         let pattern = if load.is_write { "randwrite" } else { "randread" };
         // Reaping a part of the queue at a time keeps the target busy: up to 1.5 times the rate.
         let (len, depth, batch) = (load.len, load.depth, load.batch());
@@ -115,7 +128,7 @@ impl Spdk {
             args += &format!(" -F {ZIPF_THETA}");
         }
         SelfTimed(move |_, _| {
-            let rate = self.perf(&args.split(' ').collect::<Vec<_>>())?;
+            let rate = self.perf(other.as_deref(), &args.split(' ').collect::<Vec<_>>())?;
             let second = Duration::from_secs(1);
             // Client and target each poll on a core for the whole second.
             Ok(Sample { ops: rate as u64, elapsed: second, cpu: 2 * second })
