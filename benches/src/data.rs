@@ -123,6 +123,7 @@ impl Dataset {
     /// Writes a dataset on `site`.
     pub fn write(site: Rc<Site>, shape: Shape) -> Result<Self> {
         let (ours, plain) = (site.dir.join("data"), site.plain_dir.join("plain-data"));
+        site.require_plain_room(shape.size)?;
         write_file(&ours, shape.size, shape.extents)?;
         // Attaching drops the file's cached pages, which makes room for the next one's.
         site.open(&ours)?;

@@ -6,6 +6,7 @@ mod disks;
 mod extents;
 mod growth;
 mod idle;
+mod paper;
 mod preload;
 pub(crate) mod random;
 mod scale;
@@ -25,8 +26,9 @@ pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
     attach::cells,
     growth::cells,
     scale::cells,
-    sweep::cells,
     preload::cells,
+    sweep::cells,
+    paper::cells,
 ];
 
 /// What a [`Child`](crate::child::Child) can be.

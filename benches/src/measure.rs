@@ -37,6 +37,11 @@ impl Meter {
         Self(pids)
     }
 
+    /// A meter of elapsed time alone, light enough for single operations.
+    pub fn without_cpu() -> Self {
+        Self(Vec::new())
+    }
+
     /// Times `work`, which does `ops` operations.
     pub fn time(&self, ops: u64, work: impl FnOnce() -> Result<()>) -> Result<Sample> {
         let cpu = || self.0.iter().map(|&pid| sys::cpu_time(pid)).sum::<Result<Duration>>();

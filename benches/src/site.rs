@@ -78,7 +78,7 @@ impl Site {
                     let plain_dir = folder_in(&options.disk_dir)?;
                     let why = "--disk-dir is in memory; name a folder on a disk";
                     ensure!(!is_tmpfs(&plain_dir), Skip(why.into()));
-                    require_room("disk space", size + bytes / 2, free_space(&plain_dir)?)?;
+                    require_room("disk space", size, free_space(&plain_dir)?)?;
                     (Spec::image(plain_dir.join("image"), size), plain_dir)
                 }
             };
@@ -120,6 +120,11 @@ impl Site {
         let why = "it needs a daemon of its own, and one already serves --dir";
         ensure!(self.daemon.is_some(), Skip(why.into()));
         Ok(())
+    }
+
+    /// Skips the cell unless the baselines' folder has room for `bytes`.
+    pub fn require_plain_room(&self, bytes: u64) -> Result<()> {
+        require_room("space for the baseline", bytes + bytes / 16, free_space(&self.plain_dir)?)
     }
 
     /// Opens a file for reading and writing, and fails unless it takes the direct route.

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,7 @@ use rustix::fs::FallocateFlags;
 use crate::child::{self, Child};
 use crate::data::{Dataset, Shape};
 use crate::load::{Load, blocking};
-use crate::{Backing, Cell, Contender, GIB, KIB, Lab, SelfTimed, Suite, interrupt, median};
+use crate::{Backing, Cell, Contender, GIB, KIB, Lab, SelfTimed, Site, Suite, interrupt, median};
 
 const TRIALS: usize = 101;
 /// Between trials: long enough for the daemon to be asleep again, as it would be.
@@ -33,24 +34,36 @@ fn median_micros(mut trial: impl FnMut() -> Result<Duration>) -> Result<f64> {
     times.collect::<Result<_>>().map(median)
 }
 
+/// Makes a file of `size` bytes, unwritten but in as many extents as a written one.
+pub(super) fn allocate(site: &Site, size: u64) -> Result<PathBuf> {
+    let path = site.dir.join("allocated");
+    let file = File::create(&path)?;
+    rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, size)?;
+    file.sync_all()?;
+    Ok(path)
+}
+
+/// The microseconds to open a file: plainly, direct as its only client, and direct as its second.
+pub(super) fn open_micros(site: &Site, path: &Path) -> Result<[f64; 3]> {
+    fn timed<T>(open: impl Fn() -> std::io::Result<T>) -> Result<f64> {
+        median_micros(|| {
+            let start = Instant::now();
+            Ok(open().map(|_file| start.elapsed())?)
+        })
+    }
+    let direct = || site.runtime.options().read(true).write(true).require_direct(true).open(path);
+    let (plain, only) = (timed(|| File::open(path))?, timed(direct)?);
+    let _other = byway::Runtime::connect(&site.socket)?.open(path)?;
+    Ok([plain, only, timed(direct)?])
+}
+
 fn attach(lab: &mut Lab) -> Result<Cell> {
     let site = lab.site(Backing::Disk, 16 * GIB)?;
-    let path = site.dir.join("large");
-    let file = File::create(&path)?;
-    rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, 16 * GIB)?;
-    file.sync_all()?;
-    drop(file);
-    let open = || {
-        let start = Instant::now();
-        let _file =
-            site.runtime.options().read(true).write(true).require_direct(true).open(&path)?;
-        Ok(start.elapsed())
-    };
-    let first = median_micros(open)?;
-    let _other = byway::Runtime::connect(&site.socket)?.open(&path)?;
+    let [plain, only, second] = open_micros(&site, &allocate(&site, 16 * GIB)?)?;
     Ok(Cell::default()
-        .figure("open and attach, as the only client", first, "µs", Some(250.0))
-        .figure("open and attach, joining another client", median_micros(open)?, "µs", Some(250.0))
+        .figure("a plain open", plain, "µs", None)
+        .figure("open and attach, as the only client", only, "µs", Some(250.0))
+        .figure("open and attach, joining another client", second, "µs", Some(250.0))
         .note("the file is allocated but unwritten, in as many extents as a written one"))
 }
 

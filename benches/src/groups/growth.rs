@@ -136,6 +136,7 @@ fn writer<F: Write>(
 fn new_file(lab: &mut Lab, backing: Backing) -> Result<Cell> {
     let size = lab.options.file_size;
     let site = lab.site(backing, size + size / 4)?;
+    site.require_plain_room(size)?;
     let runtime = site.runtime.clone();
     let create = move |path: &PathBuf| runtime.create(path);
     let ours = writer(site.dir.join("new"), size, create, byway::File::sync_all)?;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use byway_benches::{MIB, Machine, Options, Suite, interrupt, report, table};
+use indicatif::ProgressBar;
 
 use crate::size;
 
@@ -16,8 +17,14 @@ pub struct Args {
     #[arg(long)]
     list: bool,
     /// Print JSON instead of a table
-    #[arg(long)]
+    #[arg(long, conflicts_with = "csv")]
     json: bool,
+    /// Print CSV instead of a table
+    #[arg(long)]
+    csv: bool,
+    /// Rerun the papers' experiments on the timing model, and print CSV; filters choose among them
+    #[arg(long)]
+    paper: bool,
     /// Also write index.html, with plots, results.csv and results.json to this folder
     #[arg(long, value_name = "DIR")]
     report: Option<PathBuf>,
@@ -48,8 +55,13 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let filters = match (args.paper, args.filter.is_empty()) {
+        (true, true) => vec!["paper".into()],
+        (true, false) => args.filter.iter().map(|filter| format!("paper/{filter}")).collect(),
+        (false, _) => args.filter,
+    };
     let options = Options {
-        filters: args.filter,
+        filters,
         duration: args.duration,
         rounds: args.rounds.into(),
         dir: args.dir,
@@ -76,19 +88,29 @@ pub fn run(args: Args) -> Result<()> {
              take the baseline from a run with the drive on the kernel's driver"
         );
     }
-    if !args.json {
+    let is_table = !(args.json || args.csv || args.paper);
+    if is_table {
         say!("{}\n\n{}", Machine::this(), table::heading())?;
     }
-    let results = byway_benches::run(&options, |outcome| match args.json {
-        true => Ok(()),
-        false => Ok(say!("{outcome}")?),
+    let progress = ProgressBar::new(plans.len() as u64);
+    let results = byway_benches::run(&options, |outcome| {
+        if is_table {
+            say!("{outcome}")?
+        } else {
+            progress.inc(1)
+        }
+        Ok(())
     })?;
+    progress.finish_and_clear();
     if let Some(dir) = &args.report {
         report::write(dir, &results)?;
     }
-    match args.json {
-        true => say!("{}", serde_json::to_string_pretty(&results)?)?,
-        false => say!("\n{}", table::summary(&results))?,
+    if is_table {
+        say!("\n{}", table::summary(&results))?;
+    } else if args.json {
+        say!("{}", serde_json::to_string_pretty(&results)?)?;
+    } else {
+        say!("{}", report::csv(&results)?.trim_end())?;
     }
     let failed = results.cells.iter().filter(|cell| cell.error.is_some()).count();
     ensure!(failed == 0, "{failed} of the cells failed; `byway doctor` checks this host");
