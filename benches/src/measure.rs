@@ -92,9 +92,11 @@ impl Tally {
             let ops = self.ops.max(1);
             let start = Instant::now();
             let sample = who.run(ops, meter)?;
+            // A first operation can include one-off work, such as compiling a program.
+            let is_cold = self.ops == 0 && sample.ops == 1;
             let share = start.elapsed().div_duration_f64(turn);
             self.ops = (ops as f64 / share.max(0.1)).ceil() as u64;
-            if share >= 0.6 {
+            if share >= 0.6 && !is_cold {
                 self.is_slow = ops == 1 && share > 4.0;
                 self.samples.push(sample);
                 return Ok(());
