@@ -162,16 +162,18 @@ fn a_failed_exec_leaves_io_working() -> Result<()> {
 }
 
 fn closing_everything() -> Result<()> {
-    let closers: [fn(); 3] = [
-        || _ = unsafe { libc::close_range(4, u32::MAX, 0) },
-        || _ = unsafe { libc::syscall(libc::SYS_close_range, 4, u32::MAX, 0) },
-        || (4..2000).for_each(|fd| _ = unsafe { libc::close(fd) }),
+    let closers: [fn(c_int); 3] = [
+        |first| _ = unsafe { libc::close_range(first as u32, u32::MAX, 0) },
+        |first| _ = unsafe { libc::syscall(libc::SYS_close_range, first, u32::MAX, 0) },
+        |first| (first..2000).for_each(|fd| _ = unsafe { libc::close(fd) }),
     ];
-    for close_all in closers {
+    let first = File::open("/dev/null")?.as_raw_fd();
+    for close_from in closers {
+        close_from(first);
         let old = moved("old")?.into_raw_fd();
-        ensure!(old == 4 && File::open("old")?.as_raw_fd() == 5, "Byway took a low number");
-        close_all();
-        ensure!((4..2000).all(|fd| unsafe { libc::fcntl(fd, libc::F_GETFD) } == -1));
+        ensure!((old, File::open("old")?.as_raw_fd()) == (first, first + 1), "Byway took a number");
+        close_from(first);
+        ensure!((first..2000).all(|fd| unsafe { libc::fcntl(fd, libc::F_GETFD) } == -1));
         let mut new = File::create("new")?;
         ensure!(new.as_raw_fd() == old);
         new.write_all(b"one")?;
