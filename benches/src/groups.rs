@@ -1,9 +1,12 @@
 //! The cells, a module for each subject.
 
+mod asynchronous;
 mod attach;
+mod busy;
 pub(crate) mod chains;
 mod disks;
 mod extents;
+mod fairness;
 mod growth;
 mod idle;
 mod paper;
@@ -22,6 +25,9 @@ pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
     disks::cells,
     extents::cells,
     chains::cells,
+    asynchronous::cells,
+    busy::cells,
+    fairness::cells,
     idle::cells,
     attach::cells,
     growth::cells,
@@ -35,6 +41,7 @@ pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
 #[rustfmt::skip]
 pub(crate) const ROLES: &[Role] = &[
     ("daemon", site::daemon),
+    ("hog", busy::hog),
     ("outsider", attach::outsider),
     ("reader", preload::reader),
     ("wiredtiger", preload::wiredtiger),

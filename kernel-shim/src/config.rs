@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use byway_nvme_emu::Timing;
 
+use crate::TenantConfig;
+
 /// What a [`Daemon`](crate::Daemon) serves, and how.
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -17,8 +19,14 @@ pub struct Config {
     pub socket_mode: u32,
     /// How many threads serve queues.
     pub pollers: NonZeroUsize,
-    /// What each user may hold.
+    /// The CPUs to pin them to, one each and round again. They are not pinned by default.
+    pub poller_cpus: Vec<usize>,
+    /// Their nice value. Every client waits while a poller does, so by default it is -20.
+    pub poller_nice: i32,
+    /// What a user that is not among the tenants may hold.
     pub limits: Limits,
+    /// Users and sockets with settings of their own.
+    pub tenants: Vec<TenantConfig>,
     /// Slows RAM-backed volumes down to a modelled device. Off by default.
     pub timing: Option<Timing>,
 }
@@ -31,13 +39,16 @@ impl Config {
             socket,
             socket_mode: 0o666,
             pollers: NonZeroUsize::MIN,
+            poller_cpus: Vec::new(),
+            poller_nice: -20,
             limits: Limits::default(),
+            tenants: Vec::new(),
             timing: None,
         }
     }
 }
 
-/// What one user's clients may hold between them.
+/// What one tenant's clients may hold between them.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// Connections.

@@ -1,6 +1,6 @@
 //! Starting and stopping the daemon, and letting clients in.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fs;
 use std::io;
 use std::net::Shutdown;
@@ -13,9 +13,9 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use byway_nvme::control::{self, Reply};
-use byway_nvme_emu::{Budget, Budgets, Claim, Device, Hold, OpCounts, spawn_vital};
+use byway_nvme_emu::{Claim, Device, Hold, OpCounts, spawn_vital};
 use parking_lot::{Condvar, Mutex};
-use rustix::process::{Resource, Rlimit, Uid, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::credentials::Credentials;
 use crate::error::Refusal;
@@ -24,16 +24,9 @@ use crate::gate::Gate;
 use crate::keeper::Keeper;
 use crate::served::{self, ServedDir};
 use crate::session::Session;
+use crate::tenant::{Tenant, Tenants};
 use crate::watchdog::Watchdog;
-use crate::{Config, Limits, StartError, chores};
-
-/// What is left of one user's [`Limits`].
-#[derive(Clone, Debug)]
-pub struct User {
-    connections: Budget,
-    pub files: Budget,
-    pub controllers: Budgets,
-}
+use crate::{Config, Members, Observer, StartError, chores};
 
 /// Who is connected.
 #[derive(Debug, Default)]
@@ -41,7 +34,6 @@ pub struct Clients {
     pub sessions: BTreeMap<u64, Arc<Session>>,
     /// The commands of clients that have left.
     pub past_ops: OpCounts,
-    users: HashMap<Uid, User>,
 }
 
 /// What every client's thread uses.
@@ -49,7 +41,7 @@ pub struct Clients {
 pub struct Shared {
     pub dirs: Vec<ServedDir>,
     pub files: Arc<Files>,
-    pub limits: Limits,
+    pub tenants: Tenants,
     pub clients: Mutex<Clients>,
     client_left: Condvar,
 }
@@ -61,9 +53,8 @@ pub struct Shared {
 #[derive(Debug)]
 pub struct Daemon {
     shared: Arc<Shared>,
-    socket: PathBuf,
-    listener: Arc<UnixListener>,
-    acceptor: Option<JoinHandle<()>>,
+    /// Each socket, and the thread that accepts on it.
+    doors: Vec<(PathBuf, Arc<UnixListener>, JoinHandle<()>)>,
     services: Vec<JoinHandle<()>>,
     /// Keep the guard in force for as long as a dead daemon's writes keep its leases.
     _guard_holds: Vec<Hold>,
@@ -82,6 +73,7 @@ impl Daemon {
             .map_err(|errno| kernel("descriptors")(errno.into()))?;
         // Inherited by our threads, whose naps while a revocation waits are shorter than the default slack.
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(2000));
+        let tenants = Tenants::new(config.tenants, config.limits)?;
         let (dirs, media) = served::open_all(&config.dirs)?;
         let files = Files::new(
             Device::start(media, config.pollers, config.timing)
@@ -94,24 +86,53 @@ impl Daemon {
             dirs.iter().filter_map(|dir| Some((dir.volume.id, dir.volume.guard.as_ref()?)));
         let holds = guards.map(|(id, guard)| files.device.hold(id, guard.as_fd()));
         let _guard_holds = holds.collect::<io::Result<_>>().map_err(kernel("the guard"))?;
-        let listener = Arc::new(listen(&config.socket, config.socket_mode)?);
         let shared = Arc::new(Shared {
             dirs,
             files,
-            limits: config.limits,
+            tenants,
             clients: Mutex::default(),
             client_left: Condvar::new(),
         });
-        let mut daemon = Self {
-            shared,
-            socket: config.socket,
-            listener,
-            acceptor: None,
-            services: Vec::new(),
-            _guard_holds,
-        };
+        let mut daemon = Self { shared, doors: Vec::new(), services: Vec::new(), _guard_holds };
         daemon.start_threads().map_err(kernel("threads"))?;
+        let device = &daemon.shared.files.device;
+        let pinned = device.pin_pollers(&config.poller_cpus);
+        pinned.map_err(|error| StartError::Pin(config.poller_cpus, error))?;
+        if let Err(error) = device.set_poller_nice(config.poller_nice) {
+            tracing::warn!(
+                "other processes will delay the pollers, which lack CAP_SYS_NICE: {error}"
+            );
+        }
+        for tenant in daemon.shared.tenants.all() {
+            if let Members::Socket { path, mode } = tenant.config.members.clone() {
+                daemon.open_door(path, mode, Some(tenant))?;
+            }
+        }
+        daemon.open_door(config.socket, config.socket_mode, None)?;
         Ok(daemon)
+    }
+
+    /// A view of the daemon's status from within its process.
+    pub fn observer(&self) -> Observer {
+        Observer(Arc::downgrade(&self.shared))
+    }
+
+    /// Listens for the clients of `tenant`, or else for those of any user.
+    fn open_door(
+        &mut self,
+        path: PathBuf,
+        mode: u32,
+        tenant: Option<Arc<Tenant>>,
+    ) -> Result<(), StartError> {
+        let listener = Arc::new(listen(&path, mode)?);
+        let (shared, door) = (Arc::clone(&self.shared), Arc::clone(&listener));
+        let acceptor = spawn_vital("byway-accept", move || shared.accept(&door, tenant.as_ref()));
+        self.doors.push((
+            path,
+            listener,
+            acceptor.map_err(|error| StartError::Kernel("threads", error))?,
+        ));
+        Ok(())
     }
 
     fn start_threads(&mut self) -> io::Result<()> {
@@ -122,17 +143,17 @@ impl Daemon {
         for files in std::iter::repeat_n(Arc::clone(files), chores::THREADS) {
             self.services.push(spawn_vital("byway-chores", move || files.chores.run())?);
         }
-        let (shared, listener) = (Arc::clone(&self.shared), Arc::clone(&self.listener));
-        self.acceptor = Some(spawn_vital("byway-accept", move || shared.accept(&listener))?);
         Ok(())
     }
 }
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.socket);
-        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
-        self.acceptor.take().map(JoinHandle::join);
+        for (path, listener, acceptor) in self.doors.drain(..) {
+            let _ = fs::remove_file(path);
+            let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
+            let _ = acceptor.join();
+        }
         let mut clients = self.shared.clients.lock();
         for session in clients.sessions.values() {
             let _ = session.socket.shutdown(Shutdown::Read);
@@ -151,11 +172,11 @@ impl Drop for Daemon {
 const SEND_PATIENCE: Duration = Duration::from_secs(10);
 
 impl Shared {
-    fn accept(self: &Arc<Self>, listener: &UnixListener) {
+    fn accept(self: &Arc<Self>, listener: &UnixListener, tenant: Option<&Arc<Tenant>>) {
         loop {
             match listener.accept() {
                 Ok((socket, _)) => self
-                    .admit(socket)
+                    .admit(socket, tenant)
                     .unwrap_or_else(|error| tracing::debug!("a client was not admitted: {error}")),
                 // The listener has been shut down.
                 Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
@@ -165,28 +186,21 @@ impl Shared {
         }
     }
 
-    fn admit(self: &Arc<Self>, socket: UnixStream) -> io::Result<()> {
-        let (credentials, limits) = (Credentials::of_peer(socket.as_fd())?, self.limits);
+    fn admit(self: &Arc<Self>, socket: UnixStream, tenant: Option<&Arc<Tenant>>) -> io::Result<()> {
+        let credentials = Credentials::of_peer(socket.as_fd())?;
+        let tenant =
+            tenant.map_or_else(|| self.tenants.of_user(credentials.uid.as_raw()), Arc::clone);
         socket.set_write_timeout(Some(SEND_PATIENCE))?;
         let mut clients = self.clients.lock();
-        let user = clients.users.entry(credentials.uid).or_insert_with(|| User {
-            connections: Budget::new(limits.connections),
-            files: Budget::new(limits.files),
-            controllers: Budgets::new(limits.queues, limits.dma_bytes),
-        });
-        let Some(claim) = user.connections.claim(1) else {
+        let Some(claim) = tenant.connections.claim(1) else {
             return control::send(
                 &socket,
-                &Reply::from(Refusal::over_limit(limits.connections, "connections")),
+                &Reply::from(Refusal::over_limit(tenant.config.limits.connections, "connections")),
                 &[],
             );
         };
-        let session = Arc::new(Session::new(
-            self.files.device.new_pasid(),
-            socket,
-            credentials,
-            user.clone(),
-        ));
+        let session =
+            Arc::new(Session::new(self.files.device.new_pasid(), socket, credentials, tenant));
         let (shared, served) = (Arc::clone(self), Arc::clone(&session));
         std::thread::Builder::new()
             .name("byway-client".into())

@@ -21,6 +21,12 @@ pub enum StartError {
     /// The socket cannot be made.
     #[error("cannot listen on {0:?}: {1}; choose another socket")]
     Socket(PathBuf, io::Error),
+    /// Two tenants cannot be told apart.
+    #[error("tenant {0:?} has another's name, user or socket; give each its own")]
+    TenantClash(String),
+    /// The pollers cannot be pinned.
+    #[error("cannot pin the pollers to CPUs {0:?}: {1}; name CPUs that this process may use")]
+    Pin(Vec<usize>, io::Error),
     /// The kernel lacks or refuses something.
     #[error("cannot set up {0}: {1}; `byway doctor` says what this host lacks")]
     Kernel(&'static str, io::Error),
@@ -41,7 +47,7 @@ impl Refusal {
     pub fn over_limit(limit: u64, what: &str) -> Self {
         Self::new(
             Errno::DQUOT,
-            format!("the daemon's limit of {limit} {what} for each user is reached"),
+            format!("the daemon's limit of {limit} {what} for this tenant is reached"),
         )
     }
 }

@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock};
 use byway_iommu_model::{Access, Pasid};
 use byway_nvme::control::{self, Reason, Reply, Request, Route};
 use byway_nvme::disk::Source;
-use byway_nvme::vendor::WindowId;
+use byway_nvme::vendor::{Handle, WindowId};
 use byway_nvme_emu::{Claim, Client, Namespaces, OpCounts};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -23,9 +23,11 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use self::running::Running;
 use crate::credentials::Credentials;
-use crate::daemon::{Shared, User};
+use crate::daemon::Shared;
 use crate::error::Refusal;
-use crate::file::{ClientFile, OwnedFile, reopen};
+use crate::file::{ClientFile, Inode, OwnedFile, reopen};
+use crate::status::Viewer;
+use crate::tenant::Tenant;
 use crate::{admit, holders, status};
 
 /// A reply, and the descriptors that go with it.
@@ -45,7 +47,7 @@ pub struct Session {
     pub pasid: Pasid,
     pub credentials: Arc<Credentials>,
     pub socket: UnixStream,
-    user: User,
+    pub tenant: Arc<Tenant>,
     client: OnceLock<Arc<Client>>,
     controller: Mutex<Option<Running>>,
     disk: Mutex<disk::Hosts>,
@@ -53,13 +55,18 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(pasid: Pasid, socket: UnixStream, credentials: Credentials, user: User) -> Self {
+    pub fn new(
+        pasid: Pasid,
+        socket: UnixStream,
+        credentials: Credentials,
+        tenant: Arc<Tenant>,
+    ) -> Self {
         let (client, controller, disk, opens) = Default::default();
         Self {
             pasid,
             credentials: Arc::new(credentials),
             socket,
-            user,
+            tenant,
             client,
             controller,
             disk,
@@ -118,7 +125,8 @@ impl Session {
         self.detach_disk(shared, |_| true);
         drop(self.controller.lock().take());
         let opens = std::mem::take(&mut *self.opens.lock());
-        opens.into_iter().for_each(|(window, open)| close(shared, window, &open));
+        opens.into_iter().for_each(|(window, open)| self.close(shared, window, &open));
+        self.tenant.ledger.lock().forget(self.pasid);
     }
 
     fn answer(&self, shared: &Arc<Shared>, request: Request, fds: &[OwnedFd]) -> Answer {
@@ -147,13 +155,13 @@ impl Session {
             Request::Close(window) => {
                 let open = self.opens.lock().remove(&window).ok_or_else(no_such_window)?;
                 self.detach_disk(shared, |source| source == Source::File(window));
-                close(shared, window, &open);
+                self.close(shared, window, &open);
                 Reply::Done
             }
             Request::Disk { source, shape } => {
                 self.attach_disk(shared, source, shape, fds).map(|()| Reply::Done)?
             }
-            Request::Status => Reply::Status(status::report(shared, self.credentials.uid)),
+            Request::Status => Reply::Status(status::report(shared, &self.viewer())),
             Request::Pause { dir, paused } => self.pause(shared, &dir, paused)?,
         };
         Ok((reply, Vec::new()))
@@ -172,7 +180,7 @@ impl Session {
         let client = shared.files.device.new_client(
             self.pasid,
             Namespaces::Files,
-            self.user.controllers.clone(),
+            self.tenant.controllers.clone(),
         )?;
         let ((ours, theirs), kick) = (UnixStream::pair()?, client.kick().try_clone_to_owned()?);
         self.client
@@ -191,11 +199,10 @@ impl Session {
             Ok(admission) => admission,
             Err(reason) => return Ok(Reply::Route(Route::Kernel(reason))),
         };
-        let claim = self
-            .user
-            .files
-            .claim(1)
-            .ok_or_else(|| Refusal::over_limit(shared.limits.files, "open files"))?;
+        let claim =
+            self.tenant.files.claim(1).ok_or_else(|| {
+                Refusal::over_limit(self.tenant.config.limits.files, "open files")
+            })?;
         let writer = admission.access.allows(Access::APPEND);
         let file = match shared.files.join(
             &admission.dir.volume,
@@ -222,6 +229,7 @@ impl Session {
             file.leave(writer);
             return Err(Refusal::new(Errno::NFILE, "the daemon has as many files open as it can"));
         };
+        self.account(shared, self.pasid, handle, file.inode);
         self.opens
             .lock()
             .insert(handle.window, Open { file, writer, flags: admission.flags, _claim: claim });
@@ -229,7 +237,7 @@ impl Session {
     }
 
     fn pause(&self, shared: &Shared, dir: &OsStr, paused: bool) -> Result<Reply, Refusal> {
-        if !self.credentials.uid.is_root() {
+        if !matches!(self.viewer(), Viewer::Operator) {
             return Err(Refusal::new(
                 Errno::PERM,
                 "only root may pause or resume a volume; run this with sudo",
@@ -249,11 +257,27 @@ impl Session {
         }
         Ok(Reply::Done)
     }
-}
 
-fn close(shared: &Shared, window: WindowId, open: &Open) {
-    shared.files.device.close(window);
-    open.file.leave(open.writer);
+    /// Counts the traffic through a window of `pasid` as this client's.
+    fn account(&self, shared: &Shared, pasid: Pasid, handle: Handle, inode: Inode) {
+        if let Some(meter) = shared.files.device.meter(pasid, handle) {
+            self.tenant.ledger.lock().open(handle.window, self.pasid, inode, meter);
+        }
+    }
+
+    fn withdraw(&self, shared: &Shared, window: WindowId) {
+        shared.files.device.close(window);
+        self.tenant.ledger.lock().close(window);
+    }
+
+    fn viewer(&self) -> Viewer {
+        Viewer::new(&self.tenant.config.members, self.credentials.uid)
+    }
+
+    fn close(&self, shared: &Shared, window: WindowId, open: &Open) {
+        self.withdraw(shared, window);
+        open.file.leave(open.writer);
+    }
 }
 
 fn no_such_window() -> Refusal {

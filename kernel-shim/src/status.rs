@@ -1,15 +1,78 @@
 //! The daemon's account of itself.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Weak;
 
-use byway_nvme::control::{ClientStatus, Status, VolumeStatus};
+use byway_nvme::control::{ClientStatus, Status, TenantStatus, VolumeStatus};
+use byway_nvme::traffic::Traffic;
 use rustix::process::Uid;
 
+use crate::credentials::Credentials;
 use crate::daemon::Shared;
-use crate::holders;
+use crate::{Members, holders};
 
-/// What `asker` may see: root sees every client and file, and other users their own.
-pub fn report(shared: &Shared, asker: Uid) -> Status {
+/// Who is asking.
+#[derive(Debug)]
+pub enum Viewer {
+    /// Root on the main socket, who sees everything.
+    Operator,
+    /// A tenant's client. It sees its own user's clients and files there; root sees every user's.
+    Member(Members, Uid),
+    /// Anyone on the network, who sees every tenant and client, and no file.
+    Anonymous,
+}
+
+impl Viewer {
+    pub fn new(members: &Members, uid: Uid) -> Self {
+        if *members == Members::User(0) {
+            Self::Operator
+        } else {
+            Self::Member(members.clone(), uid)
+        }
+    }
+
+    /// Whether it sees a tenant, and there the clients of `user`.
+    fn sees(&self, tenant: &Members, user: Option<Uid>) -> bool {
+        let Self::Member(members, uid) = self else { return true };
+        members == tenant && (uid.is_root() || user.is_none_or(|user| user == *uid))
+    }
+}
+
+/// Reads a [`Daemon`](crate::Daemon)'s status on behalf of others, for as long as it runs.
+#[derive(Clone, Debug)]
+pub struct Observer(pub(crate) Weak<Shared>);
+
+impl Observer {
+    /// What the user at the other end of a UNIX socket would see on the main socket.
+    pub fn status_for(&self, peer: &UnixStream) -> io::Result<Status> {
+        let uid = Credentials::of_peer(peer.as_fd())?.uid;
+        self.report(&Viewer::new(&Members::User(uid.as_raw()), uid))
+    }
+
+    /// Every tenant and client, and no file.
+    pub fn anonymous(&self) -> io::Result<Status> {
+        self.report(&Viewer::Anonymous)
+    }
+
+    fn report(&self, viewer: &Viewer) -> io::Result<Status> {
+        Ok(report(&*self.0.upgrade().ok_or(io::ErrorKind::NotConnected)?, viewer))
+    }
+}
+
+pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
+    let (mut tenants, mut by_client, mut by_file) = (Vec::new(), HashMap::new(), HashMap::new());
+    for tenant in shared.tenants.all().iter().filter(|it| viewer.sees(&it.config.members, None)) {
+        let (config, totals) = (&tenant.config, tenant.ledger.lock().totals());
+        let (name, weight) = (config.name.clone(), config.weight.get());
+        tenants.push(TenantStatus { name, weight, traffic: totals.all });
+        by_client.extend(totals.clients);
+        for (inode, traffic) in totals.files {
+            *by_file.entry(inode).or_insert_with(Traffic::default) += &traffic;
+        }
+    }
     let (sessions, mut total) = {
         let clients = shared.clients.lock();
         (clients.sessions.values().cloned().collect::<Vec<_>>(), clients.past_ops)
@@ -22,9 +85,12 @@ pub fn report(shared: &Shared, asker: Uid) -> Status {
         // A connection that only asks questions has no controller and no file, and is no client.
         let controllers = session.clients();
         if !(controllers.is_empty() && opens.is_empty())
-            && (asker.is_root() || asker == session.credentials.uid)
+            && viewer.sees(&session.tenant.config.members, Some(session.credentials.uid))
         {
             clients.push(ClientStatus {
+                id: session.pasid.0,
+                tenant: session.tenant.config.name.clone(),
+                traffic: by_client.remove(&session.pasid.0).unwrap_or_default(),
                 pid: session.credentials.pid as u32,
                 uid: session.credentials.uid.as_raw(),
                 queues: controllers.iter().map(|client| client.queues()).sum(),
@@ -33,11 +99,16 @@ pub fn report(shared: &Shared, asker: Uid) -> Status {
                 direct_ops: ops.direct,
                 kernel_ops: ops.kernel,
             });
-            files.extend(opens.into_iter().map(|file| (file.inode, file)));
+            if !matches!(viewer, Viewer::Anonymous) {
+                files.extend(opens.into_iter().map(|file| (file.inode, file)));
+            }
         }
     }
     let mut files: Vec<_> =
         files.into_iter().filter_map(|(inode, file)| Some((inode, file.status()?))).collect();
+    for (inode, file) in &mut files {
+        file.traffic = by_file.remove(inode).unwrap_or_default();
+    }
     holders::name(files.iter_mut().map(|(inode, file)| (*inode, &mut file.route)));
     let volumes = shared.dirs.iter().map(|dir| VolumeStatus {
         dir: dir.path.to_string_lossy().into(),
@@ -52,6 +123,7 @@ pub fn report(shared: &Shared, asker: Uid) -> Status {
         kernel_ops: total.kernel,
         pid: std::process::id(),
         volumes: volumes.collect(),
+        tenants,
         clients,
         files: files.into_iter().map(|(_, file)| file).collect(),
     }

@@ -16,10 +16,12 @@ mod drive;
 mod generate;
 mod image;
 mod kv;
+mod live;
 mod run;
 mod serve;
 mod size;
 mod status;
+mod top;
 mod volume;
 
 use std::io::{self, Write};
@@ -50,6 +52,8 @@ enum Command {
     Serve(serve::Args),
     /// Show the daemon's volumes, clients and files
     Status(status::Args),
+    /// Watch operations, bandwidth and latency, by client and by file
+    Top(top::Args),
     /// Make, inspect, snapshot, mirror or serve a virtual disk
     #[command(subcommand)]
     Disk(image::Args),
@@ -79,6 +83,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Kv(args) => kv::run(args),
         Command::Bpf(args) => bpf::run(args),
         Command::Run(args) => run::run(args),
+        Command::Top(args) => top::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Generate(args) => generate::run(args),
     }

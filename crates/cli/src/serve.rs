@@ -1,11 +1,13 @@
 //! `byway serve`.
 
+mod metrics;
 mod settings;
+mod tenants;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use byway_kernel_shim::{Config, Daemon};
+use byway_kernel_shim::{Config, Daemon, Members};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::level_filters::LevelFilter;
@@ -26,17 +28,33 @@ struct Setup {
     config: Config,
     socket_group: Option<u32>,
     log_level: LevelFilter,
+    tenants: Vec<tenants::Tenant>,
+    metrics: Option<metrics::Address>,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let config = Config::new(Vec::new(), byway::socket_path());
-    let mut setup = Setup { config, socket_group: None, log_level: LevelFilter::INFO };
+    let mut setup = Setup {
+        config,
+        socket_group: None,
+        log_level: LevelFilter::INFO,
+        tenants: Vec::new(),
+        metrics: None,
+    };
     if let Some(path) = &args.config {
         Settings::read(path)?.apply(&mut setup);
     }
     args.settings.apply(&mut setup);
-    let Setup { config, socket_group, log_level } = setup;
+    let Setup { mut config, socket_group, log_level, tenants, metrics } = setup;
     ensure!(!config.dirs.is_empty(), "nothing to serve; name a folder, or set `dirs` in --config");
+    let mut groups = vec![(config.socket.clone(), socket_group)];
+    for tenant in tenants {
+        let (tenant, group) = tenant.resolve(config.limits)?;
+        if let Members::Socket { path, .. } = &tenant.members {
+            groups.push((path.clone(), group));
+        }
+        config.tenants.push(tenant);
+    }
 
     let log = tracing_subscriber::fmt().with_max_level(log_level).with_target(false);
     log.log_internal_errors(false).with_writer(std::io::stderr).init();
@@ -44,8 +62,11 @@ pub fn run(args: Args) -> Result<()> {
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
     let (dirs, socket) = (config.dirs.clone(), config.socket.clone());
     let daemon = Daemon::start(config)?;
-    std::os::unix::fs::lchown(&socket, None, socket_group)
-        .with_context(|| format!("cannot set the group of {socket:?}"))?;
+    for (socket, group) in groups {
+        std::os::unix::fs::lchown(&socket, None, group)
+            .with_context(|| format!("cannot set the group of {socket:?}"))?;
+    }
+    let _metrics = metrics.map(|at| metrics::Server::start(at, daemon.observer())).transpose()?;
     tracing::info!("serving {dirs:?} on {socket:?}");
     sd_notify::notify(false, &[sd_notify::NotifyState::Ready]).context("cannot notify systemd")?;
 

@@ -3,11 +3,15 @@
 use anyhow::Result;
 
 use crate::daemon::Socket;
+use crate::live::Watch;
 use crate::{printable, size};
+
+/// The time over which the JSON's live figures are taken.
+const LIVE_INTERVAL: std::time::Duration = std::time::Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Print JSON
+    /// Print JSON, with the figures of `byway top`
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -15,10 +19,12 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let mut status = args.socket.connect()?.status()?;
+    let mut watch = Watch::start(args.socket.connect()?)?;
     if args.json {
-        return Ok(say!("{}", serde_json::to_string_pretty(&status)?)?);
+        std::thread::sleep(LIVE_INTERVAL);
+        return Ok(say!("{}", serde_json::to_string_pretty(&watch.next()?.to_json()?)?)?);
     }
+    let mut status = watch.status;
     let (direct, kernel) = (status.direct_ops, status.kernel_ops);
     say!("Daemon {}: {direct} direct operations, {kernel} through the kernel", status.pid)?;
     let volumes = status.volumes.into_iter().map(|volume| {
@@ -50,18 +56,25 @@ pub fn run(args: Args) -> Result<()> {
 
 /// Prints aligned columns, or nothing if there are no rows.
 fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Result<()> {
+    Ok(table_lines(titles, rows).iter().try_for_each(|line| say!("{line}"))?)
+}
+
+/// An empty line and aligned columns, or nothing if there are no rows.
+pub fn table_lines<const N: usize>(
+    titles: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Vec<String> {
     let rows = rows.map(|row| row.map(|text| printable(&text)));
     let rows: Vec<_> = std::iter::once(titles.map(String::from)).chain(rows).collect();
     if rows.len() == 1 {
-        return Ok(());
+        return Vec::new();
     }
     let widths: [usize; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(80)
     });
-    say!("")?;
-    for row in rows {
+    let lines = rows.iter().map(|row| {
         let line = row.iter().zip(widths).map(|(text, width)| format!("{text:width$}  "));
-        say!("{}", line.collect::<String>().trim_end())?;
-    }
-    Ok(())
+        line.collect::<String>().trim_end().to_owned()
+    });
+    std::iter::once(String::new()).chain(lines).collect()
 }

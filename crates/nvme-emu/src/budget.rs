@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::Share;
+
 /// An amount that can be claimed in parts. Clones draw on the same amount.
 #[derive(Clone, Debug)]
 pub struct Budget(Arc<AtomicU64>);
@@ -34,9 +36,10 @@ impl Drop for Claim {
     }
 }
 
-/// What one user's controllers may hold between them.
+/// What one tenant's controllers may hold between them.
 #[derive(Clone, Debug)]
 pub struct Budgets {
+    pub(crate) share: Arc<Share>,
     pub(crate) submission_queues: Budget,
     pub(crate) completion_queues: Budget,
     pub(crate) interrupts: Budget,
@@ -47,9 +50,15 @@ pub struct Budgets {
 }
 
 impl Budgets {
+    /// The same, with a weight and rate limits other than the default.
+    pub fn with_share(self, share: Share) -> Self {
+        Self { share: Arc::new(share), ..self }
+    }
+
     /// Room for `queues` queue pairs and `dma_bytes` of mapped memory.
     pub fn new(queues: u64, dma_bytes: u64) -> Self {
         Self {
+            share: Arc::default(),
             submission_queues: Budget::new(queues),
             completion_queues: Budget::new(queues),
             // The slack covers admin queues, and makes the queue limit the one that a client meets.

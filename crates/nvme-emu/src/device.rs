@@ -9,16 +9,19 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
-use byway_iommu_model::{Access, DeviceId, Iommu, Mapping, Pasid};
+use byway_iommu_model::{Access, DeviceId, Iommu, Mapping, Pasid, Reader};
 use byway_nvme::memory::Span;
 use byway_nvme::vendor::{Handle, WindowId};
+use rustix::io::Errno;
+use rustix::process::setpriority_process;
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::file::Open;
 use crate::interrupt::Interrupter;
 use crate::poller::{Mailbox, Message, Poller, Registration, Registry};
 use crate::timing::{Model, Timing};
 use crate::workers::Workers;
-use crate::{Budgets, Client, FileState, KernelFile, Medium, Namespaces};
+use crate::{Budgets, Client, FileState, KernelFile, Medium, Meter, Namespaces};
 
 /// Starts a thread without which clients and outsiders would hang. If it panics the process ends,
 /// which frees them all.
@@ -130,8 +133,32 @@ impl Device {
         kernel: Box<dyn KernelFile>,
     ) -> Option<Handle> {
         let nsid = mapping.device().0;
-        let number = self.shared.iommu.open(pasid, access, mapping, Open::new(state, kernel))?;
+        let open = Open::new(state, kernel, Meter::new(self.pollers.len()));
+        let number = self.shared.iommu.open(pasid, access, mapping, open)?;
         Some(Handle { nsid, window: WindowId(number) })
+    }
+
+    /// The meter of an open window.
+    pub fn meter(&self, pasid: Pasid, handle: Handle) -> Option<Meter> {
+        let (mut reader, device) = (Reader::default(), DeviceId(handle.nsid));
+        let guard = reader.enter();
+        let window = self.shared.iommu.window(&guard, pasid, handle.window.0, device, Access::NONE);
+        Some(window.ok()?.file.meter.clone())
+    }
+
+    /// Pins the pollers to `cpus`, one each and round again, unless there are none.
+    pub fn pin_pollers(&self, cpus: &[usize]) -> io::Result<()> {
+        self.pollers.iter().zip(cpus.iter().cycle()).try_for_each(|(poller, &cpu)| {
+            let mut set = CpuSet::new();
+            (cpu < CpuSet::MAX_CPU).then(|| set.set(cpu)).ok_or(Errno::INVAL)?;
+            Ok(sched_setaffinity(Some(*poller.thread.wait()), &set)?)
+        })
+    }
+
+    /// Sets the pollers' nice value.
+    pub fn set_poller_nice(&self, nice: i32) -> io::Result<()> {
+        let mut threads = self.pollers.iter().map(|poller| *poller.thread.wait());
+        Ok(threads.try_for_each(|thread| setpriority_process(Some(thread), nice))?)
     }
 
     /// Withdraws a window, and waits for the commands that are using it.

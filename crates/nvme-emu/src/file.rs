@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::Meter;
+
 /// How far a file's mtime may lag behind the writes that a sync covers. The kernel's own file
 /// times are as coarse as its tick.
 const STAMP_SLACK_NS: u64 = 10_000_000;
@@ -149,6 +151,7 @@ fn now_ns() -> u64 {
 pub struct Open {
     pub state: Arc<FileState>,
     pub kernel: Box<dyn KernelFile>,
+    pub meter: Meter,
     failures_at_open: u64,
 }
 
@@ -156,8 +159,8 @@ pub struct Open {
 pub type Window = byway_iommu_model::Window<Open>;
 
 impl Open {
-    pub fn new(state: Arc<FileState>, kernel: Box<dyn KernelFile>) -> Self {
-        Self { failures_at_open: state.failures.load(SeqCst), state, kernel }
+    pub fn new(state: Arc<FileState>, kernel: Box<dyn KernelFile>, meter: Meter) -> Self {
+        Self { failures_at_open: state.failures.load(SeqCst), state, kernel, meter }
     }
 
     /// Fails if a write or a sync of the file has failed since this open.

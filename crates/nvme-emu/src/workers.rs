@@ -14,6 +14,7 @@ use rustix::io::Errno;
 use crate::dma::{PinnedSegment, copy_segments};
 use crate::failure::Failure;
 use crate::file::Window;
+use crate::meter::Kind;
 use crate::poller::{Mailbox, Message, Ticket};
 use crate::request::{Op, Request};
 use crate::{Client, FileOp, Namespaces, Served, spawn_vital};
@@ -85,6 +86,7 @@ impl Job {
                 len
             }
         };
+        open.meter.count_kernel(Kind::of(request.op), bytes as u64);
         if request.fua {
             open.kernel.execute(FileOp::Sync { all: true })?;
         }

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::disk::{Shape, Source};
 use crate::socket;
+use crate::traffic::Traffic;
 use crate::vendor::{Handle, WindowId};
 
 /// The version of this protocol and of the vendor commands.
@@ -162,7 +163,7 @@ impl fmt::Display for Process {
     }
 }
 
-/// The daemon's state. Users other than root see only their own clients and files.
+/// The daemon's state. Only root, on the main socket, sees other tenants' clients and files.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     /// Commands that the device has served from the medium since the daemon started.
@@ -173,6 +174,8 @@ pub struct Status {
     pub pid: u32,
     /// The served folders.
     pub volumes: Vec<VolumeStatus>,
+    /// The tenants that are configured or have connected.
+    pub tenants: Vec<TenantStatus>,
     /// The connected clients.
     pub clients: Vec<ClientStatus>,
     /// The files that they have open.
@@ -196,9 +199,24 @@ pub struct VolumeStatus {
     pub unsupported: Option<String>,
 }
 
+/// A user, or the clients of a socket of their own.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TenantStatus {
+    /// Its configured name, or else `uid:N` or its socket's path.
+    pub name: String,
+    /// Its part of a busy poller's time, relative to other tenants'.
+    pub weight: u16,
+    /// Its commands since the daemon started.
+    pub traffic: Traffic,
+}
+
 /// A connected client.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClientStatus {
+    /// A number that no other connection to this daemon has had.
+    pub id: u64,
+    /// Its tenant's name.
+    pub tenant: String,
     /// Its process id.
     pub pid: u32,
     /// Its user.
@@ -213,6 +231,8 @@ pub struct ClientStatus {
     pub direct_ops: u64,
     /// Its commands that went through the file system.
     pub kernel_ops: u64,
+    /// Its commands in more detail.
+    pub traffic: Traffic,
 }
 
 /// A file that some client has open.
@@ -228,6 +248,12 @@ pub struct FileStatus {
     pub extents: u64,
     /// The memory that its table takes.
     pub table_bytes: u64,
+    /// Its `st_dev`.
+    pub device: u64,
+    /// Its inode number.
+    pub inode: u64,
+    /// The commands of the tenants that the asker may see, for as long as each has had it open.
+    pub traffic: Traffic,
 }
 
 /// Sends a request or a reply.

@@ -14,6 +14,7 @@ pub mod ring;
 pub mod socket;
 pub mod spec;
 pub mod spin;
+pub mod traffic;
 pub mod vendor;
 pub mod vfio_user;
 pub mod wake;

@@ -14,6 +14,7 @@ use crate::memory::{LINE, Span, fence};
 const DEVICE_ASLEEP: usize = 0;
 const HOST_ASLEEP: usize = 4;
 const DEVICE_CPU: usize = 8;
+const HOST_CPU: usize = 12;
 
 /// A queue pair's flags.
 #[derive(Clone, Debug)]
@@ -75,6 +76,17 @@ impl WakeFlags {
     /// Records where the poller runs.
     pub fn set_device_cpu(&self, cpu: u32) {
         self.0.store(DEVICE_CPU, cpu, Relaxed);
+    }
+
+    /// Whether the host last kicked or slept on `cpu`. A poller there only delays it by spinning.
+    #[inline]
+    pub fn host_is_on(&self, cpu: u32) -> bool {
+        self.0.load(HOST_CPU, Relaxed) == !cpu
+    }
+
+    /// Records where the host runs, in a form in which zero is nowhere.
+    pub fn set_host_cpu(&self, cpu: u32) {
+        self.0.store(HOST_CPU, !cpu, Relaxed);
     }
 
     fn raise(&self, flag: usize) {

@@ -3,18 +3,16 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use byway_nvme::host::{IoQueue, QueueLayout};
 use byway_nvme::memory::Span;
 use byway_nvme::spec::{Command, Completion, Status};
-use byway_nvme::spin::SpinBudget;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::interpose::keep;
+use crate::patience::{Patience, Wait};
 use crate::session::Session;
 
-const MAX_SPIN: Duration = Duration::from_micros(200);
 /// Looks at the ring between looks at the clock.
 const CLOCK_ROUNDS: u32 = 64;
 
@@ -37,13 +35,19 @@ pub fn outcome(completion: &Completion) -> Result<usize, Failure> {
     }
 }
 
+#[inline]
+fn this_cpu() -> u32 {
+    rustix::thread::sched_getcpu() as u32
+}
+
 /// A queue pair, used by one thread at a time.
 #[derive(Debug)]
 pub struct Channel {
     pub session: Arc<Session>,
     queue: IoQueue,
-    interrupt: OwnedFd,
-    spin: SpinBudget,
+    /// The eventfd that the device signals.
+    pub interrupt: OwnedFd,
+    patience: Patience,
     /// The memory to unmap afterwards: the pair's own, and any that was shared through it.
     mapped: Vec<Span>,
 }
@@ -68,7 +72,7 @@ impl Channel {
                 session: Arc::clone(session),
                 queue,
                 interrupt,
-                spin: SpinBudget::new(MAX_SPIN),
+                patience: Patience::default(),
                 mapped: vec![memory],
             },
             extra,
@@ -91,6 +95,7 @@ impl Channel {
     #[inline]
     pub fn submit(&mut self) {
         if self.queue.rings.ring() && self.queue.flags.device_needs_kick() {
+            self.queue.flags.set_host_cpu(this_cpu());
             self.session.kick();
         }
     }
@@ -105,11 +110,24 @@ impl Channel {
     #[inline]
     pub fn wait(&mut self) -> Option<Completion> {
         self.submit();
-        if self.spin_briefly() { self.pop() } else { self.wait_longer() }
+        let is_ready = self.is_ready() || (!self.shares_core() && self.spin_briefly());
+        if is_ready { self.pop() } else { self.wait_longer() }
     }
 
     #[inline]
-    fn spin_briefly(&self) -> bool {
+    pub fn is_ready(&self) -> bool {
+        self.queue.rings.is_ready()
+    }
+
+    /// Whether the poller last ran on this CPU, where spinning only keeps it waiting.
+    #[inline]
+    pub fn shares_core(&self) -> bool {
+        self.queue.flags.device_cpu() == this_cpu()
+    }
+
+    /// Returns whether a completion is ready, after a microsecond or two if none is.
+    #[inline]
+    pub fn spin_briefly(&self) -> bool {
         (0..CLOCK_ROUNDS).any(|_| {
             self.queue.rings.is_ready() || {
                 std::hint::spin_loop();
@@ -118,27 +136,37 @@ impl Channel {
         })
     }
 
+    pub fn should_spin(&mut self, wait: &mut Wait) -> bool {
+        !self.shares_core() && self.patience.lasts(wait)
+    }
+
+    /// Asks for an interrupt, and returns whether there is still no completion.
+    pub fn may_sleep(&mut self, wait: &mut Wait) -> bool {
+        wait.has_slept = true;
+        self.queue.flags.set_host_cpu(this_cpu());
+        self.queue.flags.host_sleeps();
+        !self.is_ready()
+    }
+
+    pub fn end_wait(&mut self, wait: Wait) {
+        if wait.has_slept {
+            self.queue.flags.host_wakes();
+        }
+        self.patience.learn(wait);
+    }
+
     #[inline(never)]
     fn wait_longer(&mut self) -> Option<Completion> {
-        let (start, flags) = (Instant::now(), &self.queue.flags);
-        while start.elapsed() < self.spin.get()
-            && flags.device_cpu() != rustix::thread::sched_getcpu() as u32
-        {
-            if self.spin_briefly() {
-                return self.pop();
+        let mut wait = Wait::start();
+        while self.should_spin(&mut wait) && !self.spin_briefly() {}
+        while !self.is_ready() && self.may_sleep(&mut wait) {
+            if self.session.wait(Some(self.interrupt.as_fd()), None) {
+                break;
             }
-        }
-        loop {
-            flags.host_sleeps();
-            let closed = !self.queue.rings.is_ready()
-                && self.session.wait(Some(self.interrupt.as_fd()), None);
             let _ = rustix::io::read(&self.interrupt, &mut [0; 8]);
-            if closed || self.queue.rings.is_ready() {
-                flags.host_wakes();
-                self.spin.slept(start.elapsed());
-                return self.pop();
-            }
         }
+        self.end_wait(wait);
+        self.pop()
     }
 }
 

@@ -29,14 +29,18 @@ mod file;
 mod functions;
 pub mod interpose;
 mod options;
+mod patience;
 mod queue;
 mod runtime;
 mod session;
 mod sys;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 
 pub use byway_nvme::control::{
-    ClientStatus, FileStatus, Process, Reason, Route, Status, VolumeStatus,
+    ClientStatus, FileStatus, Process, Reason, Route, Status, TenantStatus, VolumeStatus,
 };
+pub use byway_nvme::traffic::{Latency, Traffic};
 pub use file::File;
 pub use options::OpenOptions;
 pub use queue::{Completion, Queue};

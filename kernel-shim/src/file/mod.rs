@@ -196,6 +196,9 @@ impl OwnedFile {
             opens: state.opens,
             extents: extents.count() as u64,
             table_bytes: extents.memory_bytes() as u64,
+            device: self.inode.device,
+            inode: self.inode.number,
+            traffic: Default::default(),
         })
     }
 }

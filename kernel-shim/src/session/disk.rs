@@ -65,7 +65,7 @@ impl Session {
         }
         self.detach_disk(shared, |_| true);
 
-        let (device, budgets) = (&shared.files.device, self.user.controllers.clone());
+        let (device, budgets) = (&shared.files.device, self.tenant.controllers.clone());
         let pasid = device.new_pasid();
         let handle = match source {
             Source::File(window) => self.lend(shared, window, pasid, &shape)?,
@@ -73,7 +73,7 @@ impl Session {
         let controller = device
             .new_client(pasid, Namespaces::Disk { handle, shape }, budgets)
             .and_then(|client| Running::start(shared, client, socket))
-            .inspect_err(|_| device.close(handle.window))?;
+            .inspect_err(|_| self.withdraw(shared, handle.window))?;
         self.disk.lock().present = Some(Host { source, window: handle.window, controller });
         Ok(())
     }
@@ -96,8 +96,12 @@ impl Session {
         }
         let access = Access::READ.with(Access::WRITE, !shape.read_only);
         let (mapping, state) = (Arc::clone(&file.mapping), Arc::clone(&file.shared));
+        let inode = file.inode;
         let kernel = Box::new(ClientFile { file, client: Arc::clone(&self.credentials) });
-        Ok(shared.files.device.open(pasid, access, mapping, state, kernel).ok_or(Errno::NFILE)?)
+        let handle =
+            shared.files.device.open(pasid, access, mapping, state, kernel).ok_or(Errno::NFILE)?;
+        self.account(shared, pasid, handle, inode);
+        Ok(handle)
     }
 
     /// Disconnects the host if its disk's source is `going`, and waits for its commands in flight.
@@ -107,7 +111,7 @@ impl Session {
         };
         let client = Arc::clone(&host.controller.client);
         drop(host.controller);
-        shared.files.device.close(host.window);
+        self.withdraw(shared, host.window);
         let mut hosts = self.disk.lock();
         hosts.past_ops = hosts.past_ops + client.ops();
     }

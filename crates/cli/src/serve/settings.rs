@@ -10,6 +10,8 @@ use serde::de::{Deserialize, Deserializer, Error};
 use tracing::level_filters::LevelFilter;
 
 use super::Setup;
+use super::metrics::Address;
+use super::tenants::Tenant;
 use crate::size;
 
 #[derive(clap::Args, serde::Deserialize)]
@@ -32,6 +34,20 @@ pub struct Settings {
     /// Threads that serve queues; each takes a core while it has work [default: 1]
     #[arg(long, value_name = "N")]
     pollers: Option<NonZeroUsize>,
+    /// Pin the pollers to these CPUs, one each, such as 2,4-7 [default: not pinned]
+    #[arg(long, value_name = "CPUS")]
+    pin: Option<Cpus>,
+    /// The pollers' nice value, from -20 to 19 [default: -20]
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    poller_nice: Option<Nice>,
+    /// A user or a socket with settings of its own, such as `user=db,weight=4` or
+    /// `socket=/run/a.sock,bytes-per-second=100M`; may be repeated
+    #[arg(long, value_name = "KEY=VALUE,...")]
+    #[serde(default)]
+    tenant: Vec<Tenant>,
+    /// Offer Prometheus metrics on a loopback port, at HOST:PORT, or on a UNIX socket [default: off]
+    #[arg(long, value_name = "ADDRESS")]
+    metrics: Option<Metrics>,
     /// The most connections for one user
     #[arg(long, value_name = "N")]
     max_connections: Option<NonZeroU64>,
@@ -65,6 +81,11 @@ impl Settings {
         })?;
         let folder = path.parent().unwrap_or(path);
         let paths = settings.dirs.iter_mut().chain(&mut settings.socket);
+        let paths = paths.chain(settings.tenant.iter_mut().flat_map(|tenant| &mut tenant.socket));
+        let paths = paths.chain(match &mut settings.metrics {
+            Some(Metrics(Address::Unix(path))) => Some(path),
+            _ => None,
+        });
         paths.for_each(|path| *path = folder.join(&*path));
         Ok(settings)
     }
@@ -84,6 +105,10 @@ impl Settings {
         }
         set(&mut config.socket_mode, self.socket_mode.map(|mode| mode.0));
         set(&mut config.pollers, self.pollers);
+        set(&mut config.poller_cpus, self.pin.map(|cpus| cpus.0));
+        set(&mut config.poller_nice, self.poller_nice.map(|nice| nice.0));
+        setup.tenants.extend(self.tenant);
+        set(&mut setup.metrics, self.metrics.map(|metrics| Some(metrics.0)));
         set(&mut config.limits.connections, self.max_connections.map(u64::from));
         set(&mut config.limits.files, self.max_files.map(u64::from));
         set(&mut config.limits.queues, self.max_queues.map(u64::from));
@@ -97,7 +122,7 @@ impl Settings {
 macro_rules! parsed {
     ($name:ident($inner:ty), $parse:expr) => {
         #[derive(Clone)]
-        struct $name($inner);
+        pub struct $name(pub $inner);
 
         impl FromStr for $name {
             type Err = String;
@@ -121,10 +146,38 @@ macro_rules! parsed {
 }
 
 parsed!(Bytes(u64), size::parse);
+parsed!(Cpus(Vec<usize>), cpus);
 parsed!(Group(u32), group);
 parsed!(Level(LevelFilter), |text: &str| text.parse().map_err(|error| format!("{error}")));
+parsed!(Metrics(Address), Address::parse);
 parsed!(Mode(u32), mode);
 parsed!(Model(Timing), str::parse);
+parsed!(Nice(i32), nice);
+parsed!(User(u32), user);
+
+fn cpus(text: &str) -> Result<Vec<usize>, String> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        let [first, last] =
+            [first, last].map(|cpu| cpu.trim().parse::<u16>().ok().map(usize::from));
+        Some(first?..=last?).filter(|range| !range.is_empty())
+    };
+    let ranges: Option<Vec<_>> = text.split(',').map(range).collect();
+    Ok(ranges.ok_or("write CPUs as for taskset, such as 2,4-7")?.into_iter().flatten().collect())
+}
+
+fn nice(text: &str) -> Result<i32, String> {
+    let nice = text.trim().parse().ok().filter(|nice| (-20..=19).contains(nice));
+    nice.ok_or_else(|| "write a number from -20 to 19".into())
+}
+
+fn user(name: &str) -> Result<u32, String> {
+    let named = || Some(nix::unistd::User::from_name(name).ok()??.uid.as_raw());
+    name.parse()
+        .ok()
+        .or_else(named)
+        .ok_or_else(|| format!("no user {name:?}; give a name or an id"))
+}
 
 fn group(name: &str) -> Result<u32, String> {
     let named = || Some(nix::unistd::Group::from_name(name).ok()??.gid.as_raw());

@@ -1,5 +1,6 @@
 //! End-to-end tests: real volumes, the real daemon and separate processes. See docs/testing.md.
 
+mod asynchronous;
 mod attributes;
 mod bad_input;
 mod chains;
@@ -21,6 +22,7 @@ mod semantics;
 mod sharing;
 #[allow(dead_code, unused_imports, reason = "a toolbox: not every build uses every tool")]
 mod support;
+mod tenants;
 mod volumes;
 
 fn main() -> std::process::ExitCode {

@@ -15,7 +15,9 @@ use crate::data::Data;
 use crate::device::Shared;
 use crate::failure::{Failure, Outcome};
 use crate::file::Window;
+use crate::meter::Kind;
 use crate::request::{Op, Request};
+use crate::share::Work;
 use crate::workers::Job;
 use crate::{Client, Medium};
 
@@ -68,13 +70,15 @@ impl Engine {
         key: usize,
         lane: &mut Lane,
         ready: u32,
-    ) {
+    ) -> Work {
         let counters = &client.counters[self.index];
         let mut copies = ArrayVec::<(Ticket, Copy<'_>), BATCH>::new();
         let (retries, mut bytes) = (lane.deferred.len().min(BATCH), 0);
+        let mut commands = 0;
         for _ in 0..if retries > 0 { retries } else { ready as usize } {
             let retry = if retries > 0 { lane.deferred.pop_front() } else { None };
             let (ticket, command) = retry.unwrap_or_else(|| lane.take(key));
+            commands += 1;
             match self.start(guard, shared, client, ticket, &command, &mut bytes) {
                 Ok(Step::Copy(copy)) => copies.push((ticket, copy)),
                 Ok(Step::Started) => {}
@@ -97,9 +101,13 @@ impl Engine {
             counters.add_direct();
             lane.complete(*ticket, copy.run());
         }
+        // A deferred command was paid for when it was taken.
+        let mut work =
+            if retries > 0 { Work::default() } else { Work { commands, bytes, chain_ns: 0 } };
         if lane.chains.has_work() {
-            self.run_chains(Turn { guard, shared, client }, lane);
+            self.run_chains(Turn { guard, shared, client }, lane, &mut work);
         }
+        work
     }
 
     #[inline]
@@ -177,6 +185,10 @@ impl Engine {
             }
             _ => None,
         };
+        if !matches!(direct, None | Some(Step::Deferred)) {
+            let moved = request.len.min(admitted.table.size.saturating_sub(request.offset));
+            window.file.meter.count_direct(self.index, Kind::of(request.op), moved);
+        }
         direct.map_or_else(|| self.hand_to_kernel(guard, client, command, &admitted, data), Ok)
     }
 

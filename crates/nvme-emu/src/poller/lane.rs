@@ -11,11 +11,14 @@ use byway_nvme::spec::{Command, Status};
 use byway_nvme::wake::WakeFlags;
 
 use super::chain::Chains;
+use super::fair::Account;
+use super::probe::Probe;
 use crate::Client;
 use crate::client::health::Usage;
 use crate::dma::ClientMemory;
 use crate::failure::{self, Outcome};
 use crate::interrupt::Interrupter;
+use crate::share::Work;
 
 /// Where a command's completion goes. Its entry in the completion queue is already reserved.
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +76,8 @@ pub struct Lane {
     /// Whether it has had work since the poller last looked for idle lanes.
     pub used: bool,
     pub parked: bool,
+    pub account: Account,
+    pub probe: Probe,
     cpu: u32,
     pub client: Arc<Client>,
     pub usage: Arc<Usage>,
@@ -104,6 +109,8 @@ impl Lane {
             posted: false,
             used: true,
             parked: false,
+            account: Account::new(&client.budgets.share),
+            probe: Probe::default(),
             cpu: u32::MAX,
             client,
             usage: Arc::default(),
@@ -183,7 +190,9 @@ impl Lane {
         sq.started += 1;
         self.usage.note(&command);
         self.cq.reserve();
-        (Ticket { lane: key as u32, sq: sq.ring.id(), cid: command.cid, marks: 0 }, command)
+        let ticket = Ticket { lane: key as u32, sq: sq.ring.id(), cid: command.cid, marks: 0 };
+        self.probe.on_take(ticket, &command);
+        (ticket, command)
     }
 
     /// Posts a completion. The host may not notice before [`notify`](Self::notify).
@@ -209,6 +218,7 @@ impl Lane {
             result,
         );
         self.posted = true;
+        self.probe.on_completion(ticket);
         if status != Status::SUCCESS {
             self.client.health.lock().note_error(ticket.sq, ticket.cid, status);
         }
@@ -218,16 +228,46 @@ impl Lane {
         }
     }
 
-    /// Interrupts the host if it has new completions and is not polling for them.
+    /// Interrupts the host if it has new completions and is not polling for them. Returns whether
+    /// it has any.
     #[inline]
-    pub fn notify(&mut self, interrupter: &Interrupter) {
-        if std::mem::take(&mut self.posted)
+    pub fn notify(&mut self, interrupter: &Interrupter) -> bool {
+        let posted = std::mem::take(&mut self.posted);
+        if posted
             && let Some(vector) = self.vector
             && (self.interrupts_always
                 || self.flags.as_ref().is_none_or(WakeFlags::host_needs_interrupt))
         {
             self.client.interrupt(interrupter, vector);
         }
+        posted
+    }
+
+    /// Whether commands that it has taken need another turn.
+    #[inline]
+    pub fn has_old_work(&self) -> bool {
+        !self.deferred.is_empty() || self.chains.has_work()
+    }
+
+    /// Runs a turn that takes standard commands and does not say what it did.
+    pub fn measure(&mut self, turn: impl FnOnce(&mut Self)) -> Work {
+        let (mut before, mut after) = ([0; 4], [0; 4]);
+        self.usage.add_to(&mut before);
+        turn(self);
+        self.usage.add_to(&mut after);
+        let [read, written, reads, writes] = std::array::from_fn(|at| after[at] - before[at]);
+        let bytes = ((read + written) << self.client.namespaces.block_shift()) as usize;
+        Work { commands: (reads + writes) as u32, bytes, chain_ns: 0 }
+    }
+
+    /// Commands taken and not completed.
+    pub fn in_flight(&self) -> u32 {
+        self.cq.reserved()
+    }
+
+    #[inline]
+    pub fn host_is_on(&self, cpu: u32) -> bool {
+        self.flags.as_ref().is_some_and(|flags| flags.host_is_on(cpu))
     }
 
     /// Tells the host where its poller runs.

@@ -1,6 +1,7 @@
 //! How other threads reach a poller.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -8,6 +9,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use byway_iommu_model::Pasid;
 use byway_nvme::spec::Command;
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::process::Pid;
 
 use super::chain::Run;
 use super::{Lane, Sq, Ticket};
@@ -45,6 +47,8 @@ pub struct Mailbox {
     wake: OwnedFd,
     /// How many lanes the poller has been given, for choosing among pollers.
     pub lanes: AtomicUsize,
+    /// The poller's thread, once it runs.
+    pub thread: OnceLock<Pid>,
 }
 
 impl Mailbox {
@@ -52,7 +56,14 @@ impl Mailbox {
         let (sender, receiver) = channel();
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         Ok((
-            Self { sender, unread: false.into(), asleep: false.into(), wake, lanes: 0.into() },
+            Self {
+                sender,
+                unread: false.into(),
+                asleep: false.into(),
+                wake,
+                lanes: 0.into(),
+                thread: OnceLock::new(),
+            },
             receiver,
         ))
     }

@@ -8,9 +8,12 @@ mod block;
 mod chain;
 mod delay;
 mod engine;
+mod fair;
 mod lane;
 mod mailbox;
 mod memory;
+mod pace;
+mod probe;
 pub mod router;
 mod uring;
 
@@ -21,15 +24,16 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use byway_iommu_model::Reader;
-use byway_nvme::spin::SpinBudget;
 use io_uring::cqueue;
 use slab::Slab;
 
 use self::block::BlockIo;
 pub use self::chain::Function;
 use self::engine::{BATCH, Engine};
+use self::fair::Scheduler;
 pub use self::lane::{Lane, Sq, Ticket};
 pub use self::mailbox::{LaneId, Mailbox, Message};
+use self::pace::Pace;
 use self::router::Routers;
 pub use self::uring::{Registration, Registry};
 use self::uring::{Ring, Tag};
@@ -38,7 +42,6 @@ use crate::device::Shared;
 use crate::failure::Outcome;
 use crate::shortcut::Channels;
 
-const MAX_SPIN: Duration = Duration::from_micros(200);
 /// Rounds between looks at the clock.
 const CLOCK_ROUNDS: u32 = 32;
 /// How long a lane may be idle, while others are busy, before it is parked.
@@ -87,7 +90,8 @@ pub struct Poller {
     engine: Engine,
     reader: Reader,
     mail: Receiver<Message>,
-    cpu: u32,
+    scheduler: Scheduler,
+    pace: Pace,
     stopping: bool,
 }
 
@@ -108,7 +112,8 @@ impl Poller {
             engine,
             reader: Reader::default(),
             mail,
-            cpu: 0,
+            scheduler: Scheduler::default(),
+            pace: Pace::default(),
             stopping: false,
         })
     }
@@ -128,33 +133,26 @@ impl Poller {
     pub fn run(mut self) {
         let shared = Arc::clone(&self.engine.shared);
         self.engine.block.ring.watch(self.engine.mailbox.wake_fd(), Tag::Mail);
-        let mut spin = SpinBudget::new(MAX_SPIN);
-        let (mut last_work, mut last_parking, mut slept) = (Instant::now(), Instant::now(), false);
+        self.engine.mailbox.thread.get_or_init(rustix::thread::gettid);
+        let mut last_parking = Instant::now();
         while !self.stopping || self.engine.block.is_busy() {
-            self.cpu = rustix::thread::sched_getcpu() as u32;
+            self.pace.locate();
             let mut worked = false;
             for _ in 0..CLOCK_ROUNDS {
                 worked |= self.round(&shared);
+                if self.pace.is_in_the_way() {
+                    break;
+                }
             }
             let now = Instant::now();
-            let idle = now - last_work;
-            if worked {
-                if std::mem::take(&mut slept) {
-                    spin.slept(idle);
-                }
-                last_work = now;
-                if now - last_parking > PARK_AFTER {
-                    last_parking = now;
-                    self.lanes.park(false);
-                    self.routers.park(false);
-                }
-            } else if idle > spin.get()
-                || (self.engine.jobs > 0
-                    && !self.engine.block.is_busy()
-                    && idle > SpinBudget::LEAST)
-            {
-                // A worker that is serving one of our commands may need this very CPU.
-                slept = true;
+            self.scheduler.tick(&mut self.lanes, now);
+            if worked && now - last_parking > PARK_AFTER {
+                last_parking = now;
+                self.lanes.park(false);
+                self.routers.park(false);
+            }
+            let awaits_workers = self.engine.jobs > 0 && !self.engine.block.is_busy();
+            if let Some(idle) = self.pace.time_to_sleep(worked, awaits_workers, now) {
                 self.sleep(idle);
             }
         }
@@ -168,27 +166,33 @@ impl Poller {
         for &key in &self.lanes.active {
             let (client, lane) = &mut self.lanes.all[key];
             let ready = lane.ready(BATCH as u32);
-            if ready > 0 || !lane.deferred.is_empty() || lane.chains.has_work() {
+            if (ready > 0 || lane.has_old_work())
+                && let Some(ready) = self.scheduler.admit(key, lane, ready)
+            {
                 (worked, lane.used) = (true, true);
-                match client.router() {
-                    None => {
-                        self.engine.turn(&self.reader.enter(), shared, client, key, lane, ready)
-                    }
-                    Some(id) => self.routers.turn(
-                        &mut self.engine,
-                        &self.reader.enter(),
-                        shared,
-                        id,
-                        client,
-                        key,
-                        lane,
-                        ready,
-                    ),
-                }
-                lane.show_cpu(self.cpu);
-                lane.notify(&shared.interrupter);
+                let guard = self.reader.enter();
+                let work = match client.router() {
+                    None => self.engine.turn(&guard, shared, client, key, lane, ready),
+                    Some(id) => lane.measure(|lane| {
+                        self.routers.turn(
+                            &mut self.engine,
+                            &guard,
+                            shared,
+                            id,
+                            client,
+                            key,
+                            lane,
+                            ready,
+                        );
+                    }),
+                };
+                drop(guard);
+                self.pace.answer(lane, &shared.interrupter);
+                lane.probe.report(&mut self.reader, shared, client, self.engine.index);
+                self.scheduler.charge(key, lane, work);
             }
         }
+        worked = self.scheduler.end_round(&mut self.lanes, worked);
         if !self.routers.is_idle() {
             worked |= self.poll_routers(shared, worked);
         }
@@ -237,12 +241,17 @@ impl Poller {
         }
         self.lanes.park(true);
         // A lane that would not park has just got work, or has a host that must be polled.
-        if self.lanes.active.iter().any(|key| self.lanes.all[*key].1.ready(1) > 0) {
+        let has_work = |lane: &mut Lane| lane.ready(1) > 0 || lane.has_old_work();
+        if !self.engine.delayed.is_empty()
+            || self.lanes.active.iter().any(|key| has_work(&mut self.lanes.all[*key].1))
+        {
             return;
         }
         let BlockIo { ring, channels, .. } = &mut self.engine.block;
         channels.wakers().flatten().for_each(|other| ring.wake_on(other));
         let nap = (polls_drive || !self.lanes.active.is_empty()).then(|| (idle / 8).min(MAX_NAP));
+        let release = self.scheduler.next_release().map(|time| time - Instant::now());
+        let nap = nap.into_iter().chain(release).min();
         self.engine.mailbox.sleep(|| self.engine.block.ring.wait(nap));
     }
 
@@ -290,8 +299,8 @@ impl Poller {
         }
         let lane = self.lanes.wake(ticket.lane as usize);
         lane.complete(ticket, outcome);
-        lane.show_cpu(self.cpu);
-        lane.notify(&self.engine.shared.interrupter);
+        self.pace.answer(lane, &self.engine.shared.interrupter);
+        lane.probe.report(&mut self.reader, &self.engine.shared, &lane.client, self.engine.index);
     }
 
     fn on_message(&mut self, message: Message) {

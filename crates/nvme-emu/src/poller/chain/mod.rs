@@ -28,6 +28,8 @@ use crate::device::Shared;
 use crate::dma::Region;
 use crate::failure::{self, Failure};
 use crate::file::Window;
+use crate::meter::Kind;
+use crate::share::Work;
 use crate::{Claim, Client, Namespaces};
 
 /// The most chains that a lane runs at once. Others wait for one of those to end.
@@ -38,6 +40,8 @@ const RUN_BYTES: u64 = 256 << 10;
 const TURN_COST: u32 = 16 << 10;
 /// What a hop costs beside its instructions and bytes.
 const HOP_COST: u32 = 192;
+/// About how much of that cost a poller gets through in a nanosecond.
+const COST_PER_NS: u32 = 4;
 
 /// A loaded storage function.
 pub struct Function {
@@ -65,6 +69,8 @@ pub struct Run {
     /// How the chain has ended, if it has while the poller was not looking.
     ended: Option<Result<(), Ending>>,
     used_kernel: bool,
+    /// What its hops have read.
+    bytes: u64,
     /// Where the kernel puts what it reads, made when first needed.
     staging: Option<Arc<Region>>,
     _claim: Option<Claim>,
@@ -145,6 +151,7 @@ impl Chains {
             due: None,
             ended: None,
             used_kernel: false,
+            bytes: 0,
             staging: None,
             _claim: claim,
         })))
@@ -182,7 +189,7 @@ impl<'g> Turn<'g> {
         match taken {
             Ok(Some(mut run)) => {
                 (run.ticket, run.command, run.file) = (ticket, *command, fields.file);
-                (run.in_flight, run.due, run.used_kernel) = (0, None, false);
+                (run.in_flight, run.due, run.used_kernel, run.bytes) = (0, None, false, 0);
                 run.ended = self.begin(&mut run, &fields).err().map(|failure| Err(ending(failure)));
                 lane.chains.runnable.push_back(run);
             }
@@ -231,6 +238,7 @@ impl Run {
     /// Calls the function on a hop whose reads are all in. Returns whether the chain goes on.
     #[inline]
     fn step(&mut self) -> bool {
+        self.bytes += self.chain.reads().iter().map(|read| read.len).sum::<u64>();
         match self.chain.step(&self.function.engine) {
             Ok(chain::Step::Read) => self.expect_reads(),
             Ok(chain::Step::Done) => self.ended = Some(Ok(())),
@@ -247,7 +255,7 @@ impl Run {
 impl Engine {
     /// Gives a lane's chains their turn.
     #[inline(never)]
-    pub fn run_chains(&mut self, turn: Turn<'_>, lane: &mut Lane) {
+    pub fn run_chains(&mut self, turn: Turn<'_>, lane: &mut Lane, work: &mut Work) {
         if lane.is_closing() {
             let mut runnable = std::mem::take(&mut lane.chains.runnable);
             let doomed = runnable.iter_mut().filter(|run| lane.abandons(run.ticket));
@@ -281,12 +289,19 @@ impl Engine {
                 } else {
                     counters.add_direct()
                 }
+                work.bytes += run.bytes as usize;
+                match turn.window(run.file).map(|window| &window.get().file.meter) {
+                    Ok(meter) if run.used_kernel => meter.count_kernel(Kind::Read, run.bytes),
+                    Ok(meter) => meter.count_direct(self.index, Kind::Read, run.bytes),
+                    Err(_) => {}
+                }
                 lane.post(run.ticket, ended.err().unwrap_or_else(|| turn.deliver(&run)));
                 lane.chains.spare.push(run);
             } else {
                 lane.chains.runnable.push_back(run);
             }
         }
+        work.chain_ns = spent / COST_PER_NS;
     }
 
     /// Takes one hop, if its reads can be had now. `key` is where the chain would wait.

@@ -282,18 +282,17 @@ impl Poller {
     /// Moves routed commands on. `busy` says whether this round has had other work.
     #[inline(never)]
     pub(super) fn poll_routers(&mut self, shared: &Shared, busy: bool) -> bool {
-        let worked = self.routers.poll(&mut self.engine, &mut self.reader, shared, self.cpu);
+        let worked = self.routers.poll(&mut self.engine, &mut self.reader, shared, self.pace.cpu);
         let mut done = self.routers.done.drain(..).peekable();
         while let Some((ticket, outcome)) = done.next() {
             let lane = self.lanes.wake(ticket.lane as usize);
             lane.complete(ticket, outcome);
             if done.peek().is_none_or(|(next, _)| next.lane != ticket.lane) {
-                lane.show_cpu(self.cpu);
-                lane.notify(&shared.interrupter);
+                self.pace.answer(lane, &shared.interrupter);
             }
         }
         drop(done);
-        if !worked && !busy && self.routers.should_yield(self.cpu) {
+        if !worked && !busy && self.routers.should_yield(self.pace.cpu) {
             std::thread::yield_now();
         }
         worked

@@ -1,0 +1,90 @@
+//! When a poller stops spinning and sleeps.
+
+use std::time::{Duration, Instant};
+
+use byway_nvme::spin::SpinBudget;
+
+use super::Lane;
+use crate::interrupt::Interrupter;
+
+const MAX_SPIN: Duration = Duration::from_micros(200);
+/// A host on another CPU that was answered this recently is taken to be about to ask again.
+const NEIGHBOUR: Duration = Duration::from_micros(30);
+
+/// What a poller has seen lately of its work and its hosts.
+#[derive(Debug)]
+pub struct Pace {
+    spin: SpinBudget,
+    last_work: Instant,
+    has_slept: bool,
+    pub cpu: u32,
+    /// Whether it has just answered a host on its own CPU, and one on another.
+    answered_here: bool,
+    answered_elsewhere: bool,
+    last_elsewhere: Instant,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self {
+            spin: SpinBudget::new(MAX_SPIN),
+            last_work: Instant::now(),
+            has_slept: false,
+            cpu: 0,
+            answered_here: false,
+            answered_elsewhere: false,
+            last_elsewhere: Instant::now(),
+        }
+    }
+}
+
+impl Pace {
+    #[inline]
+    pub fn locate(&mut self) {
+        self.cpu = rustix::thread::sched_getcpu() as u32;
+    }
+
+    /// Tells a lane's host of its completions, if it has any.
+    #[inline]
+    pub fn answer(&mut self, lane: &mut Lane, interrupter: &Interrupter) {
+        lane.show_cpu(self.cpu);
+        if lane.notify(interrupter) {
+            let is_here = lane.host_is_on(self.cpu);
+            self.answered_here |= is_here;
+            self.answered_elsewhere |= !is_here;
+        }
+    }
+
+    /// Whether a host that has its answer may be waiting for this very CPU.
+    #[inline]
+    pub fn is_in_the_way(&self) -> bool {
+        self.answered_here
+    }
+
+    /// After some rounds: how long the poller has been idle, if it should now sleep.
+    pub fn time_to_sleep(
+        &mut self,
+        worked: bool,
+        awaits_workers: bool,
+        now: Instant,
+    ) -> Option<Duration> {
+        let idle = now - self.last_work;
+        if std::mem::take(&mut self.answered_elsewhere) {
+            self.last_elsewhere = now;
+        }
+        if worked {
+            if std::mem::take(&mut self.has_slept) {
+                self.spin.slept(idle);
+            }
+            self.last_work = now;
+        }
+        if std::mem::take(&mut self.answered_here) && now - self.last_elsewhere > NEIGHBOUR {
+            return Some(Duration::ZERO);
+        }
+        // A worker that is serving one of our commands may need this very CPU.
+        let patience = if awaits_workers { SpinBudget::LEAST } else { self.spin.get() };
+        let is_time = !worked && idle > patience;
+        self.has_slept |= is_time;
+        is_time.then_some(idle)
+    }
+}
