@@ -274,7 +274,7 @@ fn one_core_loses_no_wake_up() -> Result<()> {
     let mut one = rustix::thread::CpuSet::new();
     one.set(allowed_cpus()?[0]);
     rustix::thread::sched_setaffinity(None, &one)?;
-    let (rig, data) = (serve(&["--poller-nice=0"])?, bytes(1, LEN));
+    let (rig, data) = (serve(&[])?, bytes(1, LEN));
     let file = rig.direct(&rig.volume.path("f"))?;
     let reader = || {
         (0..3000).try_for_each(|at| {
