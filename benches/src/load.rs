@@ -7,8 +7,9 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{Contender, data, size_name};
 
-/// How many of a contender's first reads are compared with what the file should hold.
-const VERIFIED_READS: u32 = 64;
+/// How many bytes of a contender's first reads are compared with what the file should hold: few
+/// enough to be over within the warm-up.
+const VERIFIED_BYTES: usize = 64 << 10;
 /// YCSB's skew.
 pub const ZIPF_THETA: f64 = 0.99;
 
@@ -67,7 +68,7 @@ pub struct Cursor {
     /// Zipfian places, drawn beforehand because drawing costs as much as a fast read.
     drawn: Vec<u32>,
     next_drawn: usize,
-    to_verify: u32,
+    to_verify: usize,
 }
 
 impl Cursor {
@@ -83,7 +84,7 @@ impl Cursor {
             (rank * 2_654_435_761 % places) as u32
         };
         let drawn = (0..if load.is_skewed { 1 << 21 } else { 0 }).map(draw).collect();
-        Self { random, places, align: load.align, drawn, next_drawn: 0, to_verify: VERIFIED_READS }
+        Self { random, places, align: load.align, drawn, next_drawn: 0, to_verify: VERIFIED_BYTES }
     }
 
     /// The next offset.
@@ -100,7 +101,7 @@ impl Cursor {
     #[inline]
     pub fn look(&mut self, bytes: &[u8], offset: u64) -> Result<()> {
         if self.to_verify > 0 {
-            self.to_verify -= 1;
+            self.to_verify = self.to_verify.saturating_sub(bytes.len());
             ensure!(data::belongs(bytes, offset), "wrong bytes read at offset {offset}");
         }
         black_box(sum(bytes));

@@ -46,7 +46,8 @@ pub(super) fn ratios(results: &Results) -> Result<Option<String>> {
     for x in (left as i32..=right as i32).map(f64::from) {
         let colour = if x == 0.0 { BLACK } else { GRID };
         chart.draw_series(LineSeries::new([(x, 0.0), (x, top)], colour))?;
-        chart.draw_series([label(format!("{}x", x.exp2()), HPos::Center, (x, -1.0), 0)])?;
+        let times = format!("{}{}", if x < 0.0 { "1/" } else { "" }, x.abs().exp2());
+        chart.draw_series([label(times, HPos::Center, (x, -1.0), 0)])?;
     }
     for (line, (cell, (baseline, ratio))) in bars.into_iter().enumerate() {
         let (y, colour) = (line as f64 + 0.5, COLOURS[usize::from(ratio < 1.0)]);
@@ -89,7 +90,7 @@ fn lines(cells: &[(&Point, &Outcome)]) -> Result<String> {
         .margin_top(legend_height + 14)
         .margin_right(30)
         .x_label_area_size(44)
-        .y_label_area_size(74)
+        .y_label_area_size(84)
         .build_cartesian_2d(0..last, (least / 1.2).log2()..(most * 1.2).log2())?;
     let x_label = |&index: &usize| match cells[index.min(last)].0.x {
         x if axis.starts_with("bytes") => size_name(x),
