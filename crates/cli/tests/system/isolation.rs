@@ -111,7 +111,7 @@ fn reused_blocks_stay_private(spec: Spec) -> Result<()> {
     let rig = Rig::on(spec)?;
     let litter = private_file(&rig.volume, "litter", STRANGER, &[])?;
     let secret = private_file(&rig.volume, "secret", OWNER, &[])?;
-    rig.volume.leave_free(3 * LEN + LEN / 2)?;
+    rig.volume.leave_free(5 * LEN)?;
     let mut stranger = Child::spawn(hammer, Who::User(STRANGER), rig.daemon.socket())?;
     stranger.send(&litter)?;
     let pair = |user| anyhow::Ok([rig.client(Who::User(user))?, rig.outsider(Who::User(user))?]);

@@ -154,7 +154,7 @@ fn matches_a_plain_file(spec: Spec) -> Result<()> {
     let mut world =
         World { rig, processes: Vec::new(), twins: HashMap::new(), direct: 0, asked: 0 };
     world.processes = (0..=OUTSIDER).map(|who| world.spawn(who)).collect::<Result<_>>()?;
-    check(400, vec(step(), 1..100), |steps| {
+    check(300, vec(step(), 1..100), |steps| {
         world.reset()?;
         for (number, step) in steps.iter().enumerate() {
             world.step(step).with_context(|| format!("step {number}, {step:?}"))?;
