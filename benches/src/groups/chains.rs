@@ -1,7 +1,7 @@
 //! Lookups in a B+-tree: one chain, against the same walk read by read.
 
 use std::hint::black_box;
-use std::io::{self, BufWriter};
+use std::io::{self, BufReader, BufWriter};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::rc::Rc;
@@ -104,12 +104,18 @@ impl Database {
     }
 
     fn get(lab: &mut Lab, backing: Backing) -> Result<Rc<Self>> {
-        lab.shared(&format!("database in {backing:?}"), |lab| {
+        let db = lab.shared(&format!("database in {backing:?}"), |lab| {
             let (levels, copies) = (Self::levels(lab), if backing == Backing::Ram { 2 } else { 1 });
             let db = Self::write(lab.site(backing, copies * kv::dimensions(levels)?.1)?, levels)?;
             write(&db.data.plain, levels)?;
             Ok(db)
-        })
+        })?;
+        if backing == Backing::Ram {
+            // Some kernels reclaim idle pages, and the baselines are owed a warm cache.
+            let mut plain = BufReader::with_capacity(1 << 20, db.data.open_plain()?);
+            io::copy(&mut plain, &mut io::sink())?;
+        }
+        Ok(db)
     }
 
     /// Writes Byway's copy.
