@@ -47,6 +47,8 @@ pub struct Budgets {
     pub(crate) dma_bytes: Budget,
     pub(crate) function_bytes: Budget,
     pub(crate) chain_bytes: Budget,
+    /// Held while compiling a function, which can take a core and 100 MiB.
+    pub(crate) compiler: Arc<parking_lot::Mutex<()>>,
 }
 
 impl Budgets {
@@ -67,6 +69,7 @@ impl Budgets {
             dma_bytes: Budget::new(dma_bytes),
             function_bytes: Budget::new(256 << 20),
             chain_bytes: Budget::new(256 << 20),
+            compiler: Arc::default(),
         }
     }
 }

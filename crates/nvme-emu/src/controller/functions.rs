@@ -28,6 +28,7 @@ impl Controller<'_> {
             .map_err(|_| Status::INVALID_FIELD)?;
         let bytes = FUNCTION_BYTES + program.instructions() as u64 * INSTRUCTION_BYTES;
         let claim = self.client.budgets.function_bytes.claim(bytes).ok_or(FUNCTION_LIMIT)?;
+        let _one_at_a_time = self.client.budgets.compiler.lock();
         let engine = Compiled::new(program).map_err(|_| Status::INTERNAL_ERROR)?;
         let function = Arc::new(Function { number: command.cdw11, engine, _claim: claim });
         let _replaced = self.client.functions.write().insert(function.number, function);
