@@ -7,18 +7,20 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use byway_kernel_shim::volume::{self, DriveSpec, FileSystem, PciAddress, Volume};
 
+const LOOP_OPTIONS: [&str; 3] = ["size", "image", "sector_size"];
 const LACKS_FEATURE: &str = "this build lacks the `pci` feature; `make build` has it";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Keep it on this NVMe drive, which must be bound to vfio-pci
-    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["size", "image", "sector_size"])]
+    #[arg(long, value_name = "ADDRESS", conflicts_with_all = LOOP_OPTIONS)]
     pub pci: Option<PciAddress>,
     /// Make a file system on a blank drive; without this, mount the one that is there
-    #[arg(long, requires = "pci")]
+    #[arg(long, requires = "pci", conflicts_with_all = LOOP_OPTIONS)]
     format: bool,
     /// Reset the drive's controller when a command takes longer than this
-    #[arg(long, value_name = "TIME", default_value = "30s", requires = "pci", value_parser = crate::bench::duration)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = crate::bench::duration)]
+    #[arg(requires = "pci", conflicts_with_all = LOOP_OPTIONS)]
     timeout: Duration,
 }
 

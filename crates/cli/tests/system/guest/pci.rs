@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use rustix::process::{Signal, kill_process};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 
 use super::drive::{Drive, NARROW, PLAIN, PciVolume, SLOW, check_file_system, mount};
 use super::*;
@@ -17,6 +18,7 @@ tests![
     no_write_outlives_the_daemon(stopped),
     a_timeout_resets_the_controller_and_loses_nothing,
     a_killed_holder_leaves_the_volume_whole,
+    a_holder_that_is_told_to_stop_waits_for_the_unmount,
 ];
 
 fn ext4_on_plain() -> (Drive, &'static str) {
@@ -131,6 +133,25 @@ fn a_timeout_resets_the_controller_and_loses_nothing() -> Result<()> {
     Ok(())
 }
 
+fn holder_of(dir: &Path) -> Result<Pid> {
+    byway_nvme_emu::pci::holder_of(fs::metadata(dir)?.dev())?.context("it has no holder")
+}
+
+fn a_holder_that_is_told_to_stop_waits_for_the_unmount() -> Result<()> {
+    let volume = volume_on(PLAIN, &[])?;
+    let (dir, logged) = (&volume.0, PLAIN.log()?);
+    let holder = pidfd_open(holder_of(dir)?, PidfdFlags::empty())?;
+    pidfd_send_signal(&holder, Signal::TERM)?;
+    thread::sleep(Duration::from_millis(300));
+    fs::write(dir.join("late"), "late")?;
+    sh(r#"umount "$1""#, &[dir])?;
+    let mut exit = [PollFd::new(&holder, PollFlags::IN)];
+    eventually("the holder has left", || Ok(poll(&mut exit, Some(&Timespec::default()))? == 1))?;
+    ensure!(PLAIN.log()? == logged, "the shutdown was not clean:\n{}", PLAIN.log()?);
+    volume.destroy()?;
+    same(&fs::read(mount(&PLAIN.to_kernel(0)?)?.join("late"))?, b"late")
+}
+
 fn a_killed_holder_leaves_the_volume_whole() -> Result<()> {
     PLAIN.erased(0)?;
     PLAIN.bind("vfio-pci")?;
@@ -141,8 +162,7 @@ fn a_killed_holder_leaves_the_volume_whole() -> Result<()> {
     let file = direct_file(&rt, &dir.join("file"), &model)?;
     awkward_transfers(&rt, &dir, &file, &mut model)?;
 
-    let holder = byway_nvme_emu::pci::holder_of(fs::metadata(&dir)?.dev())?.context("no holder")?;
-    kill_process(holder, Signal::KILL)?;
+    kill_process(holder_of(&dir)?, Signal::KILL)?;
     let doomed = || fs::File::create(dir.join("new")).and_then(|new| new.sync_all());
     eventually("the volume fails", || Ok(doomed().is_err()))?;
     // The daemon's queue is still on the drive, so nobody else may have that yet.
