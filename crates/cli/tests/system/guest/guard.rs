@@ -64,7 +64,7 @@ fn a_dedupe_that_is_under_way_delays_the_direct_route(daemon_first: bool) -> Res
     sh(r#"fsfreeze --freeze "$1""#, &[volume.dir()])?;
     let dedupe = thread::spawn(move || sys::dedupe(&source, &kept, MIB));
     let while_frozen = || {
-        let waits = || sh("cat /proc/$PPID/task/*/stack", &[]);
+        let waits = || sh("cat /proc/$PPID/task/*/stack || true", &[]);
         eventually("the call waits", || Ok(waits()?.contains("vfs_dedupe_file_range")))?;
         let daemon = early.map_or_else(|| Daemon::serve(&volume), Ok)?;
         let file = daemon.connect()?.open(&target)?;

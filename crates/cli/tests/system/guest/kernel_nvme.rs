@@ -31,7 +31,7 @@ fn interrupting() -> Setup {
 fn passthrough_keeps_to_its_partition(setup: Setup) -> Result<()> {
     let device = setup.drive.erased(setup.poll_queues)?;
     let partition = std::path::PathBuf::from(format!("{}p1", device.display()));
-    let script = r#"addpart "$1" 1 131072 131072; mkfs.ext4 -q -b 4096 "$2""#;
+    let script = r#"addpart "$1" 1 131072 131072; mkfs.ext4 -q -b 4096 -E lazy_itable_init=0 "$2""#;
     sh(script, &[&device, &partition])?;
     let dir = mount(&partition)?;
     let (mut daemon, rt) = serve(&dir, setup.medium)?;

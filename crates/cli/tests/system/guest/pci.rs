@@ -121,16 +121,19 @@ fn a_timeout_resets_the_controller_and_loses_nothing() -> Result<()> {
     let volume = volume_on(SLOW, &["--timeout", "1s"])?;
     let (_daemon, rt) = serve(&volume.0, "pci")?;
     let (path, logged) = (volume.0.join("file"), SLOW.log()?.len());
-    let file = direct_file(&rt, &path, &bytes(0, SLOW_FILE))?;
-    same(&contents(&file)?, &bytes(0, SLOW_FILE))?;
-    let written = finish_flood(flood(&rt, &file, 1)?)?;
-    same(&contents(&file)?, &written)?;
-    same(&stored(&path)?, &written)?;
-    let log = SLOW.log()?.split_off(logged);
-    for cause in ["a command from the kernel timed out", "a direct command timed out"] {
-        ensure!(log.contains(cause), "no reset because {cause}:\n{log}");
+    // On a busy host the drive may keep up with the writer, and then nothing times out.
+    for _ in 0..8 {
+        let file = direct_file(&rt, &path, &bytes(0, SLOW_FILE))?;
+        same(&contents(&file)?, &bytes(0, SLOW_FILE))?;
+        let written = finish_flood(flood(&rt, &file, 1)?)?;
+        same(&contents(&file)?, &written)?;
+        same(&stored(&path)?, &written)?;
+        let log = SLOW.log()?.split_off(logged);
+        if log.contains("from the kernel timed out") && log.contains("a direct command timed out") {
+            return Ok(());
+        }
     }
-    Ok(())
+    bail!("one kind of timeout never came:\n{}", SLOW.log()?)
 }
 
 fn holder_of(dir: &Path) -> Result<Pid> {
