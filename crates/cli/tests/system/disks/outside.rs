@@ -1,13 +1,76 @@
 //! Hosts that others wrote: the `vfio_user` crate's client, SPDK, and Linux under QEMU.
 
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::{env, fs, process};
 
+use byway_nvme::memory::{SharedMemory, Span};
+use byway_nvme::spec::{Command, Status, nvm};
+use rustix::event::{EventfdFlags, eventfd};
 use serde_json::json;
 
 use super::*;
+use crate::support::host::{Pair, await_interrupt, held};
 
-tests![spdk_attaches(ext4), spdk_attaches(ext4_on_disk), linux_attaches];
+tests![
+    the_vfio_user_crate_attaches,
+    spdk_attaches(ext4),
+    spdk_attaches(ext4_on_disk),
+    linux_attaches
+];
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+
+fn the_vfio_user_crate_attaches() -> Result<()> {
+    let (bar, config, msix, base) = (0, 7, 2, 1u64 << 32);
+    let mut served = Served::new(ext4(), &[])?;
+    let mut client = vfio_user::Client::new(&served.disk.socket)?;
+    let mut space = [0; 256];
+    client.region_read(config, 0, &mut space)?;
+    assert_eq!(field(&space, 9, 3), 0x01_08_02, "the class of an NVMe controller");
+    let list = std::iter::successors(Some(space[0x34]), |at| Some(space[usize::from(*at) + 1]));
+    let capability = list.take_while(|at| *at != 0).find(|at| space[usize::from(*at)] == 0x11);
+    let capability = usize::from(capability.context("no MSI-X")?);
+    let (vectors, table) = (field(&space, capability + 2, 2) + 1, space[capability + 4] & 7);
+    assert_eq!(u64::from(client.get_irq_info(msix)?.count), vectors);
+    ensure!(client.region(table.into()).is_some_and(|table| table.size >= 16 * vectors));
+
+    // Four rings and a buffer, a page each.
+    let (memory, fd) = SharedMemory::create("dma", 5 * 4096)?;
+    let (memory, at) = (Span::from(memory), |page: u64| base + 4096 * page);
+    let page = |page: usize| memory.slice(4096 * page, 4096);
+    client.dma_map(0, base, 5 * 4096, fd.as_raw_fd())?;
+    let events = [eventfd(0, EventfdFlags::NONBLOCK)?, eventfd(0, EventfdFlags::NONBLOCK)?];
+    client.set_irqs(msix, 0x24, 0, 2, &events.each_ref().map(AsRawFd::as_raw_fd))?;
+    client.region_write(bar, 0x24, &0x7_0007_u32.to_le_bytes())?;
+    client.region_write(bar, 0x28, &at(0).to_le_bytes())?;
+    client.region_write(bar, 0x30, &at(1).to_le_bytes())?;
+    client.region_write(bar, 0x14, &0x46_0001_u32.to_le_bytes())?;
+    let mut cap = [0; 8];
+    client.region_read(bar, 0, &mut cap)?;
+
+    let mut pairs = [Pair::new(0, 8, page(0), page(1)), Pair::new(1, 8, page(2), page(3))];
+    let io = |opcode, lba| Command { dptr: [at(4), 0], ..Command::blocks(opcode, 1, lba, 8) };
+    for (id, command) in [
+        (0, Command::create_cq(1, 8, at(3), Some(1))),
+        (0, Command::create_sq(1, 8, at(2), 1)),
+        (1, io(nvm::READ, 8)),
+        (1, io(nvm::WRITE, 0)),
+        (1, Command::new(nvm::FLUSH, 1)),
+    ] {
+        pairs[id].push(command);
+        let doorbell = 0x1000 + ((8 * id as u64) << (cap[4] & 0xf));
+        client.region_write(bar, doorbell, &pairs[id].tail().to_le_bytes())?;
+        await_interrupt(&events[id])?;
+        assert_eq!(pairs[id].pop().map(|done| done.status()), Some(Status::SUCCESS));
+    }
+    same(&held(&page(4)), &served.model[4096..8192])?;
+    patch(&mut served.model, 0, &held(&page(4)));
+    client.reset()?;
+    client.dma_unmap(base, 5 * 4096)?;
+    assert_eq!(served.rig.rt.status()?.clients[0].dma_bytes, 0);
+    served.finish()
+}
 
 fn named_by(variable: &str, what: &str) -> Result<PathBuf> {
     match env::var_os(variable).filter(|path| !path.is_empty()) {
@@ -72,5 +135,3 @@ fn linux_attaches() -> Result<()> {
     let check = r#"e2fsck -fn "$1"; debugfs -R 'cat shell' "$1" | cmp - /bin/bash"#;
     disks.iter().try_for_each(|(_, path)| sh(check, &[path]).map(drop))
 }
-
-const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
