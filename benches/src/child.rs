@@ -37,6 +37,13 @@ pub fn ready() -> impl Iterator<Item = String> {
     std::io::stdin().lines().map_while(Result::ok)
 }
 
+/// This program, set to play `role`.
+pub(crate) fn command(role: &str) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0(format!("byway-{role}")).env(ROLE_VARIABLE, role);
+    command
+}
+
 /// A process playing a role. Dropping it closes its input and waits for it.
 pub struct Child {
     process: std::process::Child,
@@ -55,9 +62,8 @@ impl Child {
         args: impl IntoIterator<Item = impl AsRef<OsStr>>,
         variables: &[(&str, String)],
     ) -> Result<Self> {
-        let mut command = Command::new("/proc/self/exe");
-        command.envs(variables.iter().cloned());
-        command.arg0(format!("byway-{role}")).args(args).env(ROLE_VARIABLE, role);
+        let mut command = command(role);
+        command.envs(variables.iter().cloned()).args(args);
         // Ctrl-C is for the parent alone, which ends its children in the right order.
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut process = command.spawn()?;

@@ -7,6 +7,7 @@ pub(crate) mod chains;
 mod disks;
 mod extents;
 mod fairness;
+mod functions;
 mod growth;
 mod idle;
 mod paper;
@@ -33,6 +34,7 @@ pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
     growth::cells,
     scale::cells,
     preload::cells,
+    functions::cells,
     sweep::cells,
     paper::cells,
 ];
@@ -42,6 +44,7 @@ pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
 pub(crate) const ROLES: &[Role] = &[
     ("daemon", site::daemon),
     ("hog", busy::hog),
+    ("function", functions::function),
     ("outsider", attach::outsider),
     ("reader", preload::reader),
     ("wiredtiger", preload::wiredtiger),

@@ -27,6 +27,7 @@ pub mod child;
 mod cores;
 pub mod data;
 mod groups;
+pub mod guest;
 pub mod interrupt;
 mod lab;
 pub mod load;

@@ -43,6 +43,7 @@ pub struct Shared {
     pub files: Arc<Files>,
     pub tenants: Tenants,
     pub clients: Mutex<Clients>,
+    pub routed: crate::session::routing::RoutedDisks,
     client_left: Condvar,
 }
 
@@ -91,6 +92,7 @@ impl Daemon {
             files,
             tenants,
             clients: Mutex::default(),
+            routed: Mutex::default(),
             client_left: Condvar::new(),
         });
         let mut daemon = Self { shared, doors: Vec::new(), services: Vec::new(), _guard_holds };

@@ -1,6 +1,7 @@
 //! One client's connection: its requests, its windows and its controller.
 
 mod disk;
+pub mod routing;
 mod running;
 
 use std::collections::HashMap;
@@ -51,6 +52,7 @@ pub struct Session {
     client: OnceLock<Arc<Client>>,
     controller: Mutex<Option<Running>>,
     disk: Mutex<disk::Hosts>,
+    routing: routing::Roles,
     opens: Mutex<HashMap<WindowId, Open>>,
 }
 
@@ -70,6 +72,7 @@ impl Session {
             client,
             controller,
             disk,
+            routing: routing::Roles::default(),
             opens,
         }
     }
@@ -122,6 +125,7 @@ impl Session {
     /// Waits for the client's commands in flight, and frees all that it held. Only then may its
     /// socket close: the client takes that to mean that none of its writes can still land.
     pub fn end(&self, shared: &Shared) {
+        let _attachment = self.routing.leave(shared);
         self.detach_disk(shared, |_| true);
         drop(self.controller.lock().take());
         let opens = std::mem::take(&mut *self.opens.lock());
@@ -136,6 +140,13 @@ impl Session {
             },
             Request::Controller => {
                 return Ok((Reply::Done, self.start_controller(shared)?));
+            }
+            Request::Routing(request) => {
+                let budgets = &self.tenant.controllers;
+                return Ok((
+                    Reply::Done,
+                    self.routing.answer(shared, self.pasid, budgets, request, fds)?,
+                ));
             }
             Request::Open => self.open(shared, fds)?,
             Request::Attach(window) => Reply::Route(self.file(window)?.0.refresh()),

@@ -18,18 +18,22 @@
 //! ```
 //!
 //! [`Qcow2`], [`Crypt`], [`Mirror`], the [`Store`] and [`Nbd`] under them, and functions of your own all
-//! implement [`Function`], and stack in any order.
+//! implement [`Function`], and stack in any order. A [`Supervisor`] serves a disk to guests through
+//! the daemon's router, with its functions in a process that calls [`run_function`].
 
 mod crypt;
 mod disk;
 mod function;
 mod mirror;
 mod qcow2;
+mod serve;
 mod store;
 
 pub use crypt::{Crypt, Layout, LuksOptions, Secret, VolumeKey};
+pub use disk::claim::Claim;
 pub use disk::{CreateOptions, Disk, DiskOptions, Format, Info, mirroring, snapshots};
 pub use function::{Address, Extent, Function, Geometry, Place};
 pub use mirror::{Leg, Mirror, MirrorStatus, Nbd};
 pub use qcow2::{Backing, Qcow2};
+pub use serve::{Classifier, Supervisor, run_function};
 pub use store::Store;

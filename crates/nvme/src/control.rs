@@ -61,6 +61,8 @@ pub enum Request {
         /// What its host is told.
         shape: Shape,
     },
+    /// Something about a routed disk.
+    Routing(crate::notify::Routing),
 }
 
 /// What the shim answers.

@@ -10,6 +10,8 @@ use crate::vendor::{MAX_TRANSFER, WindowId};
 pub enum Source {
     /// A file that the client has open, byte for byte.
     File(WindowId),
+    /// The routed disk that the client has made.
+    Routed,
 }
 
 /// A disk as its host sees it.

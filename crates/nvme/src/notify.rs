@@ -180,8 +180,8 @@ pub struct Attach {
 pub enum Routing {
     /// From a server: makes a routed disk with this token, which lasts as long as the connection.
     Create(u128),
-    /// From a server: waits until nothing that its last function began can still reach a file.
-    AwaitVacancy,
+    /// From a server: waits until nothing that this disk's last function began can still reach a file.
+    AwaitVacancy(u128),
     /// From a function, with a memfd that holds the classifier's image. The reply carries the notify
     /// memory, the eventfd that wakes the router, and the one that wakes the function.
     Attach(Attach),

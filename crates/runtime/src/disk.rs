@@ -16,10 +16,11 @@
 //! ```
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
+use byway_nvme::control::Request;
 pub use byway_nvme::disk::Shape;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -75,5 +76,19 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         let _ = std::fs::remove_file(&self.path);
+    }
+}
+
+/// For `byway-functions`.
+#[doc(hidden)]
+impl crate::Runtime {
+    /// Sends a request on this runtime's connection, and returns the descriptors of the reply.
+    pub fn control(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> io::Result<Vec<OwnedFd>> {
+        Ok(self.session(true).ok_or(io::ErrorKind::NotConnected)?.call(request, fds)?.1)
+    }
+
+    /// Returns when `event` is readable or the present connection has ended.
+    pub fn await_disconnection(&self, event: BorrowedFd<'_>) {
+        self.session(false).map(|session| session.wait(Some(event), None));
     }
 }

@@ -63,15 +63,26 @@ impl Session {
         {
             return Err(Refusal::new(Errno::BUSY, "another host has the disk"));
         }
+        // A routed host's commands may wait for a function that only this client's next requests start.
+        let lingers =
+            |host: &Host| matches!(host.source, Source::Routed) && !host.controller.ends_soon();
+        if self.disk.lock().present.as_ref().is_some_and(lingers) {
+            return Err(Refusal::new(Errno::AGAIN, "the last host's commands have not ended"));
+        }
         self.detach_disk(shared, |_| true);
 
         let (device, budgets) = (&shared.files.device, self.tenant.controllers.clone());
         let pasid = device.new_pasid();
-        let handle = match source {
-            Source::File(window) => self.lend(shared, window, pasid, &shape)?,
+        let (handle, router) = match source {
+            Source::File(window) => (self.lend(shared, window, pasid, &shape)?, None),
+            // The host gets no window at all: zero is never one.
+            Source::Routed => {
+                (Handle { nsid: 0, window: WindowId(0) }, Some(self.routing.disk()?.id()))
+            }
         };
         let controller = device
             .new_client(pasid, Namespaces::Disk { handle, shape }, budgets)
+            .inspect(|client| router.into_iter().for_each(|router| client.route_through(router)))
             .and_then(|client| Running::start(shared, client, socket))
             .inspect_err(|_| self.withdraw(shared, handle.window))?;
         self.disk.lock().present = Some(Host { source, window: handle.window, controller });

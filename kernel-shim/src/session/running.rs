@@ -39,6 +39,17 @@ impl Running {
             Some(std::thread::Builder::new().name("byway-control".into()).spawn(serve)?);
         Ok(running)
     }
+
+    /// Whether its thread has ended, or does within half a second.
+    pub fn ends_soon(&self) -> bool {
+        (0..500).any(|_| {
+            let ended = self.thread.as_ref().is_none_or(JoinHandle::is_finished);
+            if !ended {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+            ended
+        })
+    }
 }
 
 impl Drop for Running {

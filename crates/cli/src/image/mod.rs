@@ -22,6 +22,9 @@ use crate::{printable, size};
 pub enum Args {
     /// Serve a disk as an NVMe controller over vfio-user, for a virtual machine or SPDK
     Serve(serve::Args),
+    /// Be a served disk's function process
+    #[command(hide = true)]
+    Function,
     /// Make a raw, qcow2 or encrypted disk
     Create(create::Args),
     /// Show a disk's format, size, backing files and mirror
@@ -41,6 +44,7 @@ pub enum Args {
 pub fn run(args: Args) -> Result<()> {
     match args {
         Args::Serve(args) => serve::run(args),
+        Args::Function => serve::routed::function(),
         Args::Create(args) => create::run(args),
         Args::Info(args) => info(args),
         Args::Read(args) => contents::read(args),

@@ -1,5 +1,7 @@
 //! `byway disk serve`.
 
+pub mod routed;
+
 use std::fs::{self, Metadata};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
@@ -44,6 +46,8 @@ pub struct Args {
     #[arg(long)]
     map_doorbells: bool,
     #[command(flatten)]
+    routing: routed::Args,
+    #[command(flatten)]
     daemon: Socket,
 }
 
@@ -53,9 +57,14 @@ fn parse_mode(text: &str) -> Result<u32, &'static str> {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    if let Some(options) = routed::options(&args)? {
+        return routed::run(&args, options);
+    }
     let file = args.open()?;
+    let _claim = (!args.read_only).then(|| byway_functions::Claim::take(&args.file)).transpose()?;
     let shape = args.shape(&file)?;
-    args.listen(shape, |host| {
+    let (stop, _stopper) = stop_on(&[SIGINT, SIGTERM, SIGHUP])?;
+    args.listen(shape, &stop, |host| {
         // The file may have grown since the last host.
         file.attach_disk(args.shape(&file).map_err(io::Error::other)?, host)
     })
@@ -106,16 +115,13 @@ impl Args {
         Ok(shape)
     }
 
-    /// Gives each host to `attach`, until a signal comes.
+    /// Gives each host to `attach`, until `stop` is readable.
     fn listen(
         &self,
         shape: Shape,
+        stop: &UnixStream,
         mut attach: impl FnMut(&UnixStream) -> io::Result<()>,
     ) -> Result<()> {
-        let (stop, stopper) = UnixStream::pair()?;
-        for signal in [SIGINT, SIGTERM, SIGHUP] {
-            signal_hook::low_level::pipe::register(signal, stopper.try_clone()?)?;
-        }
         let is_folder = self.listen.is_dir() || self.listen.as_os_str().as_bytes().ends_with(b"/");
         let path = if is_folder { self.listen.join(SPDK_NAME) } else { self.listen.clone() };
         let listener = Listener::bind(&path, self.listen_mode)
@@ -139,6 +145,15 @@ impl Args {
             result
         })?)
     }
+}
+
+/// A socket that the signals make readable, and its other end.
+fn stop_on(signals: &[i32]) -> io::Result<(UnixStream, UnixStream)> {
+    let (stop, stopper) = UnixStream::pair()?;
+    for &signal in signals {
+        signal_hook::low_level::pipe::register(signal, stopper.try_clone()?)?;
+    }
+    Ok((stop, stopper))
 }
 
 /// The same for a file under any name and after a reboot, and different for a copy of it.

@@ -4,8 +4,8 @@
 //! abstract socket address that is derived from the file's folder and name. It ends with its process.
 //! A server listens there, and lends its disk to a command that connects for as long as it stays.
 
-use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
@@ -20,8 +20,8 @@ use super::record::{about, file_name, folder};
 
 const LENT: u8 = 1;
 
-/// The sole right to change a disk's files.
-pub(crate) struct Claim(OwnedFd);
+/// The sole right to change a disk's files. A writable [`Disk`](crate::Disk) takes it by itself.
+pub struct Claim(OwnedFd);
 
 fn address(path: &Path) -> io::Result<SocketAddrUnix> {
     let folder = folder(path).metadata()?;
@@ -52,6 +52,7 @@ fn in_use(path: &Path) -> io::Error {
 impl Claim {
     /// Claims a disk that nobody is using.
     pub fn take(path: &Path) -> io::Result<Self> {
+        let path = &super::recipe::locate(path)?;
         let (socket, address) = (socket()?, address(path)?);
         // A reader holds the claim for a moment, and so does a child between fork and exec.
         for _ in 0..20 {
@@ -64,7 +65,7 @@ impl Claim {
     }
 
     /// Claims a disk, or borrows it from its server, whose guest waits meanwhile.
-    pub fn borrow(path: &Path) -> io::Result<Self> {
+    pub(crate) fn borrow(path: &Path) -> io::Result<Self> {
         let mut server = UnixStream::from(socket()?);
         if rustix::net::connect(&server, &address(path)?).is_err() {
             return Self::take(path);
@@ -77,7 +78,35 @@ impl Claim {
     }
 
     /// Whether the disk goes back to a server when this is dropped.
-    pub fn is_borrowed(&self) -> bool {
+    pub(crate) fn is_borrowed(&self) -> bool {
         rustix::net::getpeername(&self.0).is_ok()
+    }
+
+    /// Starts taking borrowers.
+    pub(crate) fn listen(&self) -> io::Result<()> {
+        Ok(rustix::net::listen(&self.0, 16)?)
+    }
+
+    /// It is readable when a borrower is waiting.
+    pub(crate) fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+
+    /// The next borrower, if it is this user or root.
+    pub(crate) fn accept(&self) -> io::Result<Option<Borrower>> {
+        let peer = rustix::net::accept_with(&self.0, SocketFlags::CLOEXEC)?;
+        let user = rustix::net::sockopt::socket_peercred(&peer)?.uid;
+        Ok((user.is_root() || user == rustix::process::geteuid()).then(|| Borrower(peer.into())))
+    }
+}
+
+pub(crate) struct Borrower(UnixStream);
+
+impl Borrower {
+    /// Hands the disk over, and returns when the borrower is done with it or dead.
+    pub fn lend(mut self) {
+        if self.0.write_all(&[LENT]).is_ok() {
+            _ = io::copy(&mut self.0, &mut io::sink());
+        }
     }
 }

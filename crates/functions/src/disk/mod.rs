@@ -179,10 +179,7 @@ impl Disk {
     ) -> io::Result<Self> {
         let path = locate(path.as_ref())?;
         let recipe = Recipe::new(runtime, &path, options)?;
-        let claim = (options.writable || recipe.format.is_qcow2())
-            .then(|| Claim::take(&path))
-            .transpose()?;
-        let claim = claim.filter(|_| options.writable);
+        let claim = recipe.claim()?;
         Ok(Self {
             stack: recipe.build(&mut Files::new(runtime))?,
             runtime: runtime.clone(),

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use byway::Runtime;
 use serde::{Deserialize, Serialize};
 
+use super::claim::Claim;
 use super::record::{BITMAP_SUFFIX, Mirroring, Record, about, beside, folder};
 use super::{DiskOptions, Format};
 use crate::function::{damaged, read_vec, refused};
@@ -175,7 +176,7 @@ impl Files {
 }
 
 /// The path by which a disk is known, whatever links lead to it.
-pub(super) fn locate(path: &Path) -> io::Result<PathBuf> {
+pub(crate) fn locate(path: &Path) -> io::Result<PathBuf> {
     path.canonicalize().map_err(|error| about(path, error))
 }
 
@@ -245,6 +246,14 @@ impl Recipe {
 
     pub fn path(&self) -> &Path {
         self.path.as_ref()
+    }
+
+    /// A writer's claim. A reader gets none, but is refused tables that a writer is changing.
+    pub fn claim(&self) -> io::Result<Option<Claim>> {
+        let claim = (self.writable || self.format.is_qcow2())
+            .then(|| Claim::take(self.path()))
+            .transpose()?;
+        Ok(claim.filter(|_| self.writable))
     }
 
     pub fn build(&self, files: &mut Files) -> io::Result<Box<dyn Function>> {

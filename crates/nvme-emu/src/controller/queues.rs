@@ -129,7 +129,11 @@ impl Controller<'_> {
         let alarm = self.trapped.then(|| SharedMemory::private(WakeFlags::LEN)).transpose();
         let alarm = alarm.map_err(|_| Status::INTERNAL_ERROR)?.map(Span::from).map(WakeFlags::new);
         let claim = self.client.budgets.completion_queues.claim(1).ok_or(Status::QUEUE_LIMIT)?;
-        let poller = self.device.pollers.iter().min_by_key(|poller| poller.lanes.load(Relaxed));
+        let pollers = match self.client.router() {
+            Some(router) => &self.device.pollers[router.poller..=router.poller],
+            None => &self.device.pollers,
+        };
+        let poller = pollers.iter().min_by_key(|poller| poller.lanes.load(Relaxed));
         let poller = Arc::clone(poller.ok_or(Status::INTERNAL_ERROR)?);
 
         let cq = DeviceCq::new(ring, self.cq_doorbell(id));

@@ -100,6 +100,9 @@ impl Controller<'_> {
 
     /// Makes a disk's completed writes durable. Files are synced one by one, by their clients.
     pub(super) fn flush_disk(&self) -> Result<(), Failure> {
+        if let Some(router) = self.client.router() {
+            return Ok(router.flush(self.device)?);
+        }
         let Namespaces::Disk { handle, .. } = self.client.namespaces else { return Ok(()) };
         let window = {
             let (mut reader, iommu) = (Reader::default(), &self.device.shared.iommu);

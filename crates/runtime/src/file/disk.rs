@@ -11,6 +11,14 @@ use super::binding::Server;
 use super::{File, Kind};
 
 impl File {
+    /// The file's window in the daemon, if it has one. For `byway-functions`.
+    #[doc(hidden)]
+    pub fn window(&self) -> Option<byway_nvme::vendor::Handle> {
+        let Kind::Bound(binding) = &self.0.kind else { return None };
+        let Server::Remote(_, handle) = binding.server().ok()? else { return None };
+        Some(handle)
+    }
+
     /// Has the daemon serve this file as an NVMe controller to `host`, a vfio-user connection,
     /// until the host leaves, the file is closed or the daemon stops. See [`disk`](crate::disk).
     ///

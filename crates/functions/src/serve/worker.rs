@@ -1,0 +1,285 @@
+//! The function's side of the notify queues: takes notices, runs the stack and responds.
+#![allow(unsafe_code, reason = "lends a slot's shared buffer to the function as a slice")]
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use byway_nvme::notify::{Answer, Notice, NotifyQueues, Position, Response, answer, op, task};
+use byway_nvme::spec::Status;
+use byway_nvme::spin::SpinBudget;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+
+use crate::function::check_range;
+use crate::{Address, Function, Place};
+
+const CHECKPOINT_EVERY: Duration = Duration::from_secs(3);
+const MAX_SPIN: Duration = Duration::from_micros(100);
+/// The most chunks that the default classifier forgets for one write.
+const MAX_SPAN: u64 = 257;
+
+/// The size of the chunks that `stack` is located in, as a power of two.
+pub(super) fn chunk_shift(stack: &dyn Function) -> u32 {
+    stack.geometry().chunk.map_or(63, u64::trailing_zeros)
+}
+
+pub(super) struct Worker {
+    stack: Box<dyn Function>,
+    queues: NotifyQueues,
+    kick: OwnedFd,
+    interrupt: OwnedFd,
+    /// Which of the disk's files the router can reach.
+    routable: Vec<bool>,
+    chunk_shift: u32,
+    generation: u32,
+    /// Responses that wait for a commit.
+    held: Vec<Response>,
+    uncommitted: bool,
+    /// The CPUs that this process may use, if they are too few to give it one of its own.
+    crowded: Option<CpuSet>,
+    complained: Option<Instant>,
+}
+
+impl Worker {
+    pub fn new(
+        stack: Box<dyn Function>,
+        queues: NotifyQueues,
+        kick: OwnedFd,
+        interrupt: OwnedFd,
+        routable: Vec<bool>,
+    ) -> Self {
+        Self {
+            chunk_shift: chunk_shift(&*stack),
+            stack,
+            queues,
+            kick,
+            interrupt,
+            routable,
+            generation: 0,
+            held: Vec::new(),
+            uncommitted: false,
+            crowded: sched_getaffinity(None).ok().filter(|cpus| cpus.count() <= 2),
+            complained: None,
+        }
+    }
+
+    /// Serves until `stop` is set and the interrupt is signalled, and then gives the stack back.
+    pub fn run(mut self, stop: &AtomicBool) -> Box<dyn Function> {
+        let mut spin = SpinBudget::new(MAX_SPIN);
+        let (mut last_work, mut last_checkpoint) = (Instant::now(), Instant::now());
+        // Background work gets at most half of the time while there are requests.
+        let (mut background_due, mut slept) = (Some(last_work), false);
+        while !stop.load(Relaxed) {
+            let worked = self.serve_batch();
+            let now = Instant::now();
+            let idle = now - last_work;
+            if worked {
+                last_work = now;
+                if std::mem::take(&mut slept) {
+                    spin.slept(idle);
+                }
+            }
+            if background_due.is_some_and(|due| now >= due || idle > MAX_SPIN) {
+                let left = self.stack.background().inspect_err(|error| self.complain(error));
+                background_due = left.is_ok_and(|left| left > 0).then(|| now + 2 * now.elapsed());
+                self.finish_batch();
+            } else if !worked && idle > spin.get() {
+                slept = true;
+                self.sleep();
+            } else if self.shares_cpu() && self.queues.notices.waiting() == 0 {
+                std::thread::yield_now();
+            }
+            if now - last_checkpoint >= CHECKPOINT_EVERY
+                && self.queues.drained().load(Acquire) == self.generation
+            {
+                _ = self.stack.checkpoint().inspect_err(|error| self.complain(error));
+                self.finish_batch();
+                (last_checkpoint, background_due) = (Instant::now(), Some(now));
+            }
+        }
+        self.stack
+    }
+
+    /// With a guest, a poller and a function on two CPUs, two must share. A guest never yields, and the
+    /// poller does, and has the data in its cache. So the function follows the poller.
+    fn shares_cpu(&mut self) -> bool {
+        let poller = self.queues.flags.device_cpu() as usize;
+        if sched_getcpu() != poller
+            && self.crowded.is_some_and(|cpus| poller < CpuSet::MAX_CPU && cpus.is_set(poller))
+        {
+            let mut only = CpuSet::new();
+            only.set(poller);
+            _ = sched_setaffinity(None, &only);
+        }
+        let cpu = sched_getcpu();
+        if self.queues.function_cpu().load(Relaxed) != cpu as u32 {
+            self.queues.function_cpu().store(cpu as u32, Relaxed);
+        }
+        cpu == poller
+    }
+
+    fn sleep(&mut self) {
+        self.queues.flags.host_sleeps();
+        if self.queues.notices.waiting() == 0 {
+            let timeout = Timespec { tv_sec: CHECKPOINT_EVERY.as_secs() as i64, tv_nsec: 0 };
+            if poll(&mut [PollFd::new(&self.interrupt, PollFlags::IN)], Some(&timeout)) == Ok(1) {
+                _ = rustix::io::read(&self.interrupt, &mut [0; 8]);
+            }
+        }
+        self.queues.flags.host_wakes();
+    }
+
+    fn serve_batch(&mut self) -> bool {
+        let count = self.queues.notices.waiting();
+        if count == 0 {
+            return false;
+        }
+        self.shares_cpu();
+        for _ in 0..count {
+            let notice = self.queues.notices.pop();
+            let (answer, status) = match self.serve(notice) {
+                Ok(answer) => (answer, Status::SUCCESS),
+                Err(error) => (Answer::default(), self.status(&error)),
+            };
+            self.held.push(Response { answer, slot: notice.slot.into(), status: status.0.into() });
+            // Answers can only be given in order, since a later one may replace an earlier one.
+            if !self.uncommitted {
+                self.respond();
+            }
+        }
+        self.finish_batch();
+        true
+    }
+
+    fn finish_batch(&mut self) {
+        if self.uncommitted {
+            match self.stack.commit() {
+                Ok(()) => self.uncommitted = false,
+                Err(error) => {
+                    let status = self.status(&error).0.into();
+                    self.held.iter_mut().for_each(|held| {
+                        *held = Response { answer: Answer::default(), status, ..*held }
+                    });
+                }
+            }
+        }
+        self.respond();
+        if self.queues.flags.device_needs_kick() {
+            _ = rustix::io::write(&self.kick, &1u64.to_ne_bytes());
+        }
+    }
+
+    fn respond(&mut self) {
+        if self.stack.withdraws() {
+            self.withdraw();
+        }
+        self.held.drain(..).for_each(|response| self.queues.responses.push(&response));
+        self.queues.responses.publish();
+    }
+
+    fn withdraw(&mut self) {
+        self.generation = self.generation.wrapping_add(1);
+        self.queues.generation().store(self.generation, Release);
+    }
+
+    fn serve(&mut self, notice: Notice) -> io::Result<Answer> {
+        let Notice { offset, slot, op, fua, task, .. } = notice;
+        let len = u64::from(notice.len);
+        if op == op::FLUSH {
+            return self.stack.flush().map(|()| Answer::default());
+        }
+        check_range(self.stack.size(), offset, len)?;
+        let span = ((offset + len - 1) >> self.chunk_shift) - (offset >> self.chunk_shift) + 1;
+        if task == task::LOCATE && span == 1 && fua == 0 {
+            let found = self.locate(offset);
+            let needed =
+                if op == op::READ { answer::STORED | answer::ZEROS } else { answer::WRITABLE };
+            if found.flags & needed != 0 {
+                return Ok(Answer { flags: found.flags | answer::UNSERVED, ..found });
+            }
+        }
+        let buffer = self.queues.slot(slot, if op == op::WRITE_ZEROES { 0 } else { len as usize });
+        // SAFETY: from its notice to our response a slot is ours. The router may read it meanwhile only
+        // for a write that we are asked to serve, and for that we only read it too.
+        let shared = || unsafe { buffer.as_slice() };
+        // SAFETY: as above.
+        let exclusive = || unsafe { buffer.as_mut_slice() };
+        match (task, op) {
+            (task::ENCODE, _) => {
+                return self.stack.encode(exclusive(), offset).map(|()| Answer::default());
+            }
+            (task::DECODE, _) => {
+                return self.stack.decode(exclusive(), offset).map(|()| Answer::default());
+            }
+            (_, op::READ) => self.stack.read(exclusive(), offset)?,
+            _ => {
+                self.uncommitted = true;
+                let written = if op == op::WRITE {
+                    self.stack.write(shared(), offset)
+                } else {
+                    self.stack.write_zeros(offset, len)
+                };
+                if span > MAX_SPAN {
+                    self.withdraw();
+                }
+                written?;
+                if fua != 0 {
+                    self.stack.flush()?;
+                }
+            }
+        }
+        Ok(self.locate(offset))
+    }
+
+    /// Where the whole chunk around `offset` is, as far as the router can use that.
+    fn locate(&self, offset: u64) -> Answer {
+        let start = offset >> self.chunk_shift << self.chunk_shift;
+        let len = (self.stack.size() - start).min(1 << self.chunk_shift);
+        let position = |at: Address| {
+            let usable = at.offset.is_multiple_of(512)
+                && self.routable.get(usize::from(at.file)) == Some(&true);
+            usable.then_some(Position { offset: at.offset, file: at.file.into() })
+        };
+        let mut found = Answer { generation: self.generation, ..Answer::default() };
+        match self.stack.locate(start, len) {
+            Some(Place::Zeros) => found.flags = answer::ZEROS,
+            Some(Place::Stored(extent)) => {
+                let Some(first) = position(extent.at) else { return found };
+                let twin = extent.twin.and_then(position);
+                let writable = extent.writable && twin.is_some() == extent.twin.is_some();
+                let flags = [
+                    (true, answer::STORED),
+                    (writable, answer::WRITABLE),
+                    (twin.is_some(), answer::TWINNED),
+                    (extent.coded, answer::CODED),
+                ];
+                found.flags = flags.iter().filter(|(set, _)| *set).map(|(_, flag)| flag).sum();
+                found.at = [first, twin.unwrap_or_default()];
+            }
+            None => {}
+        }
+        found
+    }
+
+    fn status(&mut self, error: &io::Error) -> Status {
+        self.complain(error);
+        match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Status::CAPACITY_EXCEEDED,
+            io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
+                Status::ACCESS_DENIED
+            }
+            _ => Status::INTERNAL_ERROR,
+        }
+    }
+
+    /// At most once a second, since a guest can cause errors at will.
+    fn complain(&mut self, error: &io::Error) {
+        if self.complained.is_none_or(|last| last.elapsed().as_secs() > 0) {
+            self.complained = Some(Instant::now());
+            tracing::warn!("{error}");
+        }
+    }
+}
