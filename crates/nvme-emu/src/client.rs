@@ -85,7 +85,12 @@ pub struct Counters {
 impl Counters {
     #[inline]
     pub fn add_direct(&self) {
-        self.direct.store(self.direct.load(Relaxed) + 1, Relaxed);
+        self.add_direct_ops(1);
+    }
+
+    #[inline]
+    pub fn add_direct_ops(&self, count: usize) {
+        self.direct.store(self.direct.load(Relaxed) + count as u64, Relaxed);
     }
 
     pub fn add_kernel(&self) {
@@ -173,7 +178,7 @@ impl Client {
     }
 
     /// The client's memory from `iova`, up to `limit` bytes or the end of its region.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn segment<'g>(
         &'g self,
         guard: &'g Guard<'_>,
@@ -194,6 +199,7 @@ impl Client {
     }
 
     /// Exactly `len` bytes of the client's memory, all in one region.
+    #[inline(always)]
     pub(crate) fn whole_segment<'g>(
         &'g self,
         guard: &'g Guard<'_>,

@@ -34,7 +34,7 @@ pub struct Data<'g> {
 
 impl<'g> Data<'g> {
     /// The `len` bytes that `command` points at, which the device will use with `access`.
-    #[inline]
+    #[inline(always)]
     pub fn new(
         client: &'g Client,
         guard: &'g Guard<'g>,
@@ -79,6 +79,16 @@ impl<'g> Data<'g> {
         self.iova += segment.view.len() as u64;
         self.run -= segment.view.len();
         Ok(segment)
+    }
+
+    /// All that is left, if it is in one piece.
+    #[inline(always)]
+    pub fn contiguous(self) -> Option<Segment<'g>> {
+        if self.rest > 0 {
+            let len = self.left();
+            return self.clone().take(len).ok().filter(|segment| segment.view.len() == len);
+        }
+        self.client.whole_segment(self.guard, self.iova, self.run, self.access).ok()
     }
 
     /// Visits the next `len` bytes. Fails if the client's memory went missing meanwhile.

@@ -52,7 +52,7 @@ pub struct Request {
 }
 
 impl Request {
-    #[inline]
+    #[inline(always)]
     pub fn decode(command: &Command, client: &Client) -> Result<Self, Failure> {
         let request = match &client.namespaces {
             Namespaces::Disk { handle, shape } => {
@@ -69,7 +69,7 @@ impl Request {
         Ok(request)
     }
 
-    #[inline]
+    #[inline(always)]
     fn vendor(command: &Command) -> Result<Self, Status> {
         let op = match command.opcode {
             vendor::READ_BYTES => Op::Read,
@@ -95,7 +95,7 @@ impl Request {
     }
 
     /// Among files, Flush names its file as the others do, by a VBA in dwords 10 and 11.
-    #[inline]
+    #[inline(always)]
     fn standard(command: &Command) -> Result<Self, Status> {
         let (op, blocks) = match command.opcode {
             _ if command.flags & !Command::SGL != 0 => return Err(Status::INVALID_FIELD),
@@ -196,7 +196,7 @@ impl Request {
     const PUNCH_MODE: u32 = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE).bits();
 
     /// The outcome of a transfer that moved `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn moved(&self, bytes: usize) -> Outcome {
         match self.whole {
             false => Ok(bytes as u64),

@@ -91,7 +91,7 @@ impl HostQueue {
     }
 
     /// Adds a command, which the device sees after [`ring`](Self::ring). Panics when full.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, command: &Command) {
         assert!(!self.is_full(), "the submission queue is full");
         self.sq.view().write(self.tail.offset(COMMAND), command);
@@ -178,6 +178,8 @@ impl DeviceSq {
     /// How many commands are waiting.
     #[inline]
     pub fn pending(&self) -> Result<u32, BadDoorbell> {
+        // Fetched beside the doorbell, the next command is here as soon as the news of it.
+        self.prefetch(1);
         // Pairs with the store in `HostQueue::ring`.
         let tail = self.doorbell.load(0, Acquire);
         if tail < self.head.entries { Ok(self.head.until(tail)) } else { Err(BadDoorbell(tail)) }

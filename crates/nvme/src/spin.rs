@@ -1,6 +1,6 @@
 //! How long to poll before sleeping.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// A spin that grows while waits turn out short, and shrinks while they turn out long.
 #[derive(Clone, Copy, Debug)]
@@ -28,5 +28,32 @@ impl SpinBudget {
     pub fn slept(&mut self, waited: Duration) {
         self.now = if waited < self.most { (2 * waited).min(self.most) } else { self.now / 4 }
             .max(Self::LEAST);
+    }
+}
+
+/// Offers a spinning thread's CPU to the thread that it is waiting for.
+///
+/// That is much cheaper than sleeping and being woken, unless some other thread takes the offer and
+/// keeps the CPU for its whole time slice.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Courtesy {
+    withheld_until: Option<Instant>,
+}
+
+impl Courtesy {
+    const ABUSED: Duration = Duration::from_millis(1);
+    /// How many times as long as an abuse lasted the CPU is then not offered.
+    const PENALTY: u32 = 50;
+
+    /// Yields the CPU, unless that has lately been costly. Returns whether it did.
+    pub fn give_way(&mut self, now: Instant) -> bool {
+        if self.withheld_until.is_some_and(|until| now < until) {
+            return false;
+        }
+        std::thread::yield_now();
+        let gone = now.elapsed();
+        self.withheld_until =
+            (gone > Self::ABUSED).then(|| now + Self::PENALTY * gone.min(10 * Self::ABUSED));
+        true
     }
 }

@@ -15,6 +15,7 @@ const DEVICE_ASLEEP: usize = 0;
 const HOST_ASLEEP: usize = 4;
 const DEVICE_CPU: usize = 8;
 const HOST_CPU: usize = 12;
+const DELEGATED: usize = 16;
 
 /// A queue pair's flags.
 #[derive(Clone, Debug)]
@@ -87,6 +88,17 @@ impl WakeFlags {
     /// Records where the host runs, in a form in which zero is nowhere.
     pub fn set_host_cpu(&self, cpu: u32) {
         self.0.store(HOST_CPU, !cpu, Relaxed);
+    }
+
+    /// Whether a third thread is serving one of the queue's commands, and may need the host's CPU.
+    #[inline]
+    pub fn is_delegated(&self) -> bool {
+        self.0.load(DELEGATED, Relaxed) != 0
+    }
+
+    /// Records whether a third thread is serving one of the queue's commands.
+    pub fn set_delegated(&self, delegated: bool) {
+        self.0.store(DELEGATED, delegated.into(), Relaxed);
     }
 
     fn raise(&self, flag: usize) {

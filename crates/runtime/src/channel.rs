@@ -3,10 +3,12 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use byway_nvme::host::{IoQueue, QueueLayout};
 use byway_nvme::memory::Span;
 use byway_nvme::spec::{Command, Completion, Status};
+use byway_nvme::spin::Courtesy;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::interpose::keep;
@@ -48,6 +50,7 @@ pub struct Channel {
     /// The eventfd that the device signals.
     pub interrupt: OwnedFd,
     patience: Patience,
+    courtesy: Courtesy,
     /// The memory to unmap afterwards: the pair's own, and any that was shared through it.
     mapped: Vec<Span>,
 }
@@ -73,6 +76,7 @@ impl Channel {
                 queue,
                 interrupt,
                 patience: Patience::default(),
+                courtesy: Courtesy::default(),
                 mapped: vec![memory],
             },
             extra,
@@ -86,7 +90,7 @@ impl Channel {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, command: &Command) {
         self.queue.rings.push(command);
     }
@@ -158,7 +162,11 @@ impl Channel {
     #[inline(never)]
     fn wait_longer(&mut self) -> Option<Completion> {
         let mut wait = Wait::start();
-        while self.should_spin(&mut wait) && !self.spin_briefly() {}
+        while self.should_spin(&mut wait) && !self.spin_briefly() {
+            if self.queue.flags.is_delegated() && !self.courtesy.give_way(Instant::now()) {
+                break;
+            }
+        }
         while !self.is_ready() && self.may_sleep(&mut wait) {
             if self.session.wait(Some(self.interrupt.as_fd()), None) {
                 break;

@@ -260,13 +260,22 @@ pub struct BlockIo {
     pub ring: Ring,
     pub channels: Channels,
     transfers: Slab<Transfer>,
+    /// How many of them are writes or flushes.
+    pub writes: usize,
     bytes: usize,
     spare_bounces: Vec<SharedMemory>,
 }
 
 impl BlockIo {
     pub fn new(ring: Ring, channels: Channels) -> Self {
-        Self { ring, channels, transfers: Slab::new(), bytes: 0, spare_bounces: Vec::new() }
+        Self {
+            ring,
+            channels,
+            transfers: Slab::new(),
+            writes: 0,
+            bytes: 0,
+            spare_bounces: Vec::new(),
+        }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -287,6 +296,7 @@ impl BlockIo {
             return Step::Deferred;
         }
         self.bytes += transfer.len();
+        self.writes += usize::from(transfer.request.op != Op::Read);
         let mut prepared = Ok(());
         if transfer.moved > 0 && transfer.needs_bounce() {
             let spare = self.spare_bounces.pop_if(|_| transfer.len() <= BOUNCE);
@@ -347,6 +357,7 @@ impl BlockIo {
     fn finish(&mut self, key: usize, result: Result<(), Errno>) -> (Ticket, Outcome) {
         let transfer = self.transfers.remove(key);
         self.bytes -= transfer.len();
+        self.writes -= usize::from(transfer.request.op != Op::Read);
         if transfer.is_write() {
             transfer.window.file.state.end_write(&transfer.sectors);
         }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use arrayvec::ArrayVec;
 use byway_iommu_model::{Access, Guard, Pasid, Seen, Table};
 use byway_nvme::spec::{Command, Status};
 
 use super::block::{BlockIo, Transfer};
+use super::burst::Burst;
 use super::chain::Turn;
 use super::delay::Delayed;
 use super::memory::{self, Copy};
@@ -59,8 +59,6 @@ pub struct Engine {
 
 impl Engine {
     /// Gives a lane its turn: its deferred commands if it has any, or else up to `ready` new ones.
-    ///
-    /// Every command is translated before any is copied, so that their cache misses overlap.
     #[inline]
     pub fn turn(
         &mut self,
@@ -71,63 +69,87 @@ impl Engine {
         lane: &mut Lane,
         ready: u32,
     ) -> Work {
-        let counters = &client.counters[self.index];
-        let mut copies = ArrayVec::<(Ticket, Copy<'_>), BATCH>::new();
-        let (retries, mut bytes) = (lane.deferred.len().min(BATCH), 0);
-        let mut commands = 0;
-        for _ in 0..if retries > 0 { retries } else { ready as usize } {
-            let retry = if retries > 0 { lane.deferred.pop_front() } else { None };
-            let (ticket, command) = retry.unwrap_or_else(|| lane.take(key));
-            commands += 1;
-            match self.start(guard, shared, client, ticket, &command, &mut bytes) {
-                Ok(Step::Copy(copy)) => copies.push((ticket, copy)),
-                Ok(Step::Started) => {}
-                Ok(Step::Deferred) => lane.deferred.push_back((ticket, command)),
-                Ok(Step::Done(outcome)) => {
-                    counters.add_direct();
-                    lane.complete(ticket, outcome);
-                }
-                // Chains are not requests, so that plain commands pay nothing for them.
-                Err(_) if command.opcode == byway_nvme::chain::RUN => {
-                    Turn { guard, shared, client }.start(lane, ticket, &command);
-                }
-                Err(failure) => lane.complete(ticket, Err(failure)),
+        let mut burst = Burst::new(guard, shared, client, client.pasid, self.index);
+        let (retries, mut work) = (lane.deferred.len().min(BATCH), Work::default());
+        for _ in 0..retries {
+            // A deferred command was paid for when it was taken.
+            if let Some((ticket, command)) = lane.deferred.pop_front() {
+                self.start(guard, shared, client, lane, &mut burst, ticket, &command);
             }
-            if bytes >= TURN_BYTES {
+        }
+        for _ in 0..if retries > 0 { 0 } else { ready } {
+            let (ticket, command) = lane.take(key);
+            let copied = Request::decode(&command, client)
+                .ok()
+                .and_then(|request| burst.add(ticket, &command, &request));
+            work.bytes += copied.unwrap_or_else(|| {
+                self.start(guard, shared, client, lane, &mut burst, ticket, &command)
+            });
+            work.commands += 1;
+            if work.bytes >= TURN_BYTES {
                 break;
             }
         }
-        for (ticket, copy) in &copies {
-            counters.add_direct();
-            lane.complete(*ticket, copy.run());
-        }
-        // A deferred command was paid for when it was taken.
-        let mut work =
-            if retries > 0 { Work::default() } else { Work { commands, bytes, chain_ns: 0 } };
+        burst.run(lane);
         if lane.chains.has_work() {
             self.run_chains(Turn { guard, shared, client }, lane, &mut work);
         }
         work
     }
 
+    /// Whether some command is with a worker of ours, or may be with one of io_uring's.
     #[inline]
+    pub fn has_delegated(&self) -> bool {
+        self.jobs > 0 || self.block.writes > 0
+    }
+
+    /// The general path, for any command. Returns how many bytes it moves.
+    #[inline(never)]
+    #[allow(clippy::too_many_arguments, reason = "the poller's parts are borrowed one by one")]
     fn start<'g>(
         &mut self,
         guard: &'g Guard<'g>,
         shared: &'g Shared,
         client: &'g Arc<Client>,
+        lane: &mut Lane,
+        burst: &mut Burst<'g>,
         ticket: Ticket,
         command: &Command,
-        bytes: &mut usize,
-    ) -> Result<Step<'g>, Failure> {
-        let request = Request::decode(command, client)?;
-        self.serve(guard, shared, client, client.pasid, ticket, command, request, false, bytes)
+    ) -> usize {
+        let mut bytes = 0;
+        let step = Request::decode(command, client).and_then(|request| {
+            self.serve(
+                guard,
+                shared,
+                client,
+                client.pasid,
+                ticket,
+                command,
+                request,
+                false,
+                &mut bytes,
+            )
+        });
+        match step {
+            Ok(Step::Copy(copy)) => burst.push(ticket, copy),
+            Ok(Step::Started) => lane.show_delegated(self.has_delegated()),
+            Ok(Step::Deferred) => lane.deferred.push_back((ticket, *command)),
+            Ok(Step::Done(outcome)) => {
+                client.counters[self.index].add_direct();
+                lane.complete(ticket, outcome);
+            }
+            // Chains are not requests, so that plain commands pay nothing for them.
+            Err(_) if command.opcode == byway_nvme::chain::RUN => {
+                Turn { guard, shared, client }.start(lane, ticket, command);
+            }
+            Err(failure) => lane.complete(ticket, Err(failure)),
+        }
+        bytes
     }
 
     /// Serves a request on a window of `pasid`, with the buffer that `command` names in `client`'s
     /// memory. With `kernel`, a worker gets it even if the medium could serve it.
-    #[inline(always)]
-    #[allow(clippy::too_many_arguments, reason = "it is inlined")]
+    #[allow(clippy::too_many_arguments, reason = "the poller's parts are borrowed one by one")]
     pub fn serve<'g>(
         &mut self,
         guard: &'g Guard<'g>,

@@ -76,6 +76,7 @@ pub struct Lane {
     /// Whether it has had work since the poller last looked for idle lanes.
     pub used: bool,
     pub parked: bool,
+    delegated: bool,
     pub account: Account,
     pub probe: Probe,
     cpu: u32,
@@ -109,6 +110,7 @@ impl Lane {
             posted: false,
             used: true,
             parked: false,
+            delegated: false,
             account: Account::new(&client.budgets.share),
             probe: Probe::default(),
             cpu: u32::MAX,
@@ -183,7 +185,7 @@ impl Lane {
         0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, key: usize) -> (Ticket, Command) {
         let sq = &mut self.sqs[self.turn];
         let command = sq.ring.take();
@@ -196,13 +198,13 @@ impl Lane {
     }
 
     /// Posts a completion. The host may not notice before [`notify`](Self::notify).
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, ticket: Ticket, outcome: Outcome) {
         self.post(ticket, failure::encode(outcome));
     }
 
     /// Posts a completion whose result need not be an `errno` when it fails.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, ticket: Ticket, (status, result): (Status, u64)) {
         let at = self
             .sqs
@@ -268,6 +270,13 @@ impl Lane {
     #[inline]
     pub fn host_is_on(&self, cpu: u32) -> bool {
         self.flags.as_ref().is_some_and(|flags| flags.host_is_on(cpu))
+    }
+
+    /// Tells the host whether a thread other than the poller is working for it.
+    pub fn show_delegated(&mut self, delegated: bool) {
+        if std::mem::replace(&mut self.delegated, delegated) != delegated {
+            self.flags.iter().for_each(|flags| flags.set_delegated(delegated));
+        }
     }
 
     /// Tells the host where its poller runs.

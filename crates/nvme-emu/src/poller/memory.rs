@@ -1,32 +1,83 @@
 //! The memory medium: the poller copies between the mapped image and the client's buffers.
 
-use byway_iommu_model::BlockRange;
-use byway_nvme::memory::View;
+use byway_iommu_model::{BlockRange, Table};
+use byway_nvme::memory::{Stream, View};
 use byway_nvme::vendor::MAX_TRANSFER;
 use rustix::io::Errno;
 
 use super::engine::{Admitted, Step};
 use crate::data::Data;
 use crate::failure::{Failure, Outcome};
-use crate::request::Op;
+use crate::request::{Op, Request};
 use crate::sigbus::Guarded;
 
 /// How much of each block to ask for ahead. The hardware's own prefetcher follows on from there.
-const PREFETCH: usize = 1024;
+const PREFETCH: usize = 512;
 
 /// A whole command that is one copy.
 pub struct Copy<'g> {
-    from: View<'g>,
-    to: View<'g>,
+    blocks: View<'g>,
+    buffer: View<'g>,
     client_memory: &'g Guarded,
-    outcome: Outcome,
+    is_write: bool,
+    result: u32,
 }
 
-impl Copy<'_> {
+impl<'g> Copy<'g> {
+    /// The copy for a read or a write, if its blocks and its buffer are each in one piece.
+    #[inline(always)]
+    pub fn plan(
+        request: &Request,
+        table: &Table,
+        medium: View<'g>,
+        data: Data<'g>,
+    ) -> Option<Self> {
+        let (is_write, len) = (request.op == Op::Write, data.left());
+        let address = table
+            .contiguous(request.offset..request.offset + request.len, is_write)
+            .filter(|_| len > 0)?;
+        let (blocks, buffer) = (medium.get(address as usize, len)?, data.contiguous()?);
+        let (client_memory, result) =
+            (&buffer.region.memory.mapping, request.moved(len).ok()? as u32);
+        Some(Self { blocks, buffer: buffer.view, client_memory, is_write, result })
+    }
+
+    /// Starts the cache misses of a copy that will, or will not, be `streamed`.
+    #[inline(always)]
+    pub fn prefetch(&self, streamed: bool) {
+        if self.is_write {
+            self.buffer.prefetch(PREFETCH);
+            self.blocks.prefetch_for_write(if streamed { 0 } else { PREFETCH });
+        } else {
+            self.blocks.prefetch(PREFETCH);
+            // A longer copy claims whole lines without fetching them.
+            self.buffer.prefetch_for_write(if self.buffer.len() <= PREFETCH {
+                PREFETCH
+            } else {
+                0
+            });
+        }
+    }
+
+    #[inline(always)]
+    pub fn move_bytes(&self, stream: Option<&mut Stream>) {
+        match (self.is_write, stream) {
+            (false, _) => self.buffer.copy_from_view(self.blocks),
+            (true, None) => self.blocks.copy_from_view(self.buffer),
+            (true, Some(stream)) => stream.copy(self.buffer, self.blocks),
+        }
+    }
+
+    /// How it went, once the bytes have moved.
+    #[inline(always)]
+    pub fn outcome(&self) -> Outcome {
+        if self.client_memory.is_lost() { Err(Failure::BAD_MEMORY) } else { Ok(self.result.into()) }
+    }
+
     #[inline]
     pub fn run(&self) -> Outcome {
-        self.to.copy_from_view(self.from);
-        if self.client_memory.is_lost() { Err(Failure::BAD_MEMORY) } else { self.outcome }
+        self.move_bytes(None);
+        self.outcome()
     }
 }
 
@@ -43,29 +94,13 @@ pub fn transfer<'g>(
     medium: View<'g>,
     data: Data<'g>,
 ) -> Result<Option<Step<'g>>, Failure> {
-    let mut last = BlockRange { address: None, len: 0 };
-    let Some(moved) = admitted.translate(|range| last = range) else { return Ok(None) };
-    let outcome = admitted.request.moved(moved);
-    if let (Some(address), true) = (last.address, last.len == moved) {
-        let (blocks, buffer) = (blocks(medium, address, moved)?, data.clone().take(moved)?);
-        if buffer.view.len() == moved {
-            let (from, to) = if admitted.request.op == Op::Read {
-                (blocks, buffer.view)
-            } else {
-                (buffer.view, blocks)
-            };
-            from.prefetch(PREFETCH);
-            to.prefetch_for_write(PREFETCH);
-            return Ok(Some(Step::Copy(Copy {
-                from,
-                to,
-                client_memory: &buffer.region.memory.mapping,
-                outcome,
-            })));
-        }
+    let Some(moved) = admitted.translate(|_| {}) else { return Ok(None) };
+    if let Some(copy) = Copy::plan(&admitted.request, &admitted.table, medium, data.clone()) {
+        copy.prefetch(false);
+        return Ok(Some(Step::Copy(copy)));
     }
     scatter(admitted, medium, data)?;
-    Ok(Some(Step::Done(outcome)))
+    Ok(Some(Step::Done(admitted.request.moved(moved))))
 }
 
 /// Copies a transfer that is in several pieces on either side.

@@ -5,6 +5,7 @@
 //! poller spins for as long as that has been paying, and then sleeps in its ring.
 
 mod block;
+mod burst;
 mod chain;
 mod delay;
 mod engine;
@@ -151,7 +152,7 @@ impl Poller {
                 self.lanes.park(false);
                 self.routers.park(false);
             }
-            let awaits_workers = self.engine.jobs > 0 && !self.engine.block.is_busy();
+            let awaits_workers = self.engine.has_delegated();
             if let Some(idle) = self.pace.time_to_sleep(worked, awaits_workers, now) {
                 self.sleep(idle);
             }
@@ -298,6 +299,7 @@ impl Poller {
             return self.on_step(ticket, Some(outcome));
         }
         let lane = self.lanes.wake(ticket.lane as usize);
+        lane.show_delegated(self.engine.has_delegated());
         lane.complete(ticket, outcome);
         self.pace.answer(lane, &self.engine.shared.interrupter);
         lane.probe.report(&mut self.reader, &self.engine.shared, &lane.client, self.engine.index);

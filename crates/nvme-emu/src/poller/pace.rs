@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use byway_nvme::spin::SpinBudget;
+use byway_nvme::spin::{Courtesy, SpinBudget};
 
 use super::Lane;
 use crate::interrupt::Interrupter;
@@ -15,6 +15,7 @@ const NEIGHBOUR: Duration = Duration::from_micros(30);
 #[derive(Debug)]
 pub struct Pace {
     spin: SpinBudget,
+    courtesy: Courtesy,
     last_work: Instant,
     has_slept: bool,
     pub cpu: u32,
@@ -28,6 +29,7 @@ impl Default for Pace {
     fn default() -> Self {
         Self {
             spin: SpinBudget::new(MAX_SPIN),
+            courtesy: Courtesy::default(),
             last_work: Instant::now(),
             has_slept: false,
             cpu: 0,
@@ -82,7 +84,8 @@ impl Pace {
             return Some(Duration::ZERO);
         }
         // A worker that is serving one of our commands may need this very CPU.
-        let patience = if awaits_workers { SpinBudget::LEAST } else { self.spin.get() };
+        let must_make_way = awaits_workers && !worked && !self.courtesy.give_way(now);
+        let patience = if must_make_way { SpinBudget::LEAST } else { self.spin.get() };
         let is_time = !worked && idle > patience;
         self.has_slept |= is_time;
         is_time.then_some(idle)

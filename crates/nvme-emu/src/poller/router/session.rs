@@ -21,6 +21,7 @@ use crate::Client;
 use crate::device::Shared;
 use crate::failure::{Failure, Outcome};
 use crate::interrupt::Interrupter;
+use crate::poller::burst::Burst;
 use crate::poller::engine::{BATCH, Engine, Step, TURN_BYTES};
 use crate::poller::{Lane, Ticket};
 use crate::request::{Op, Request};
@@ -121,9 +122,13 @@ impl Session {
         outbox: &mut Outbox,
     ) -> bool {
         let counters = &client.counters[engine.index];
-        let (mut copies, mut others) = (ArrayVec::<_, BATCH>::new(), ArrayVec::<_, BATCH>::new());
+        let mut burst = Burst::new(guard, shared, client, self.pasid, engine.index);
+        let mut others = ArrayVec::<_, BATCH>::new();
         let mut bytes = 0;
         for _ in 0..ready {
+            if bytes >= TURN_BYTES {
+                break;
+            }
             let (ticket, command) = lane.take(key);
             let arrival = || Arrival { ticket, client: Arc::clone(client), command };
             if !outbox.waiting.is_empty() || self.flights.len() >= MAX_FLIGHTS {
@@ -145,15 +150,22 @@ impl Session {
                 ));
                 continue;
             };
+            let request = self.request(&context, 0);
+            if let Some(len) =
+                request.as_ref().ok().and_then(|request| burst.add(ticket, &command, request))
+            {
+                bytes += len;
+                continue;
+            }
             let step = Flight::step_name(self.flights.vacant_key(), 0);
-            let started = self.request(&context, 0).and_then(|request| {
+            let started = request.and_then(|request| {
                 let ticket = Ticket { sq: 0, cid: step, ..ticket };
                 engine.serve(
                     guard, shared, client, self.pasid, ticket, &command, request, false, &mut bytes,
                 )
             });
             match started {
-                Ok(Step::Copy(copy)) => copies.push((ticket, copy)),
+                Ok(Step::Copy(copy)) => burst.push(ticket, copy),
                 Ok(Step::Done(Ok(result))) => {
                     counters.add_direct();
                     lane.complete(ticket, Ok(result));
@@ -164,14 +176,8 @@ impl Session {
                     self.note(step, other);
                 }
             }
-            if bytes >= TURN_BYTES {
-                break;
-            }
         }
-        for (ticket, copy) in &copies {
-            counters.add_direct();
-            lane.complete(*ticket, copy.run());
-        }
+        burst.run(lane);
         if !others.is_empty() {
             let buffers = Arc::clone(&self.client);
             let mut pass = Pass::new(engine, guard, shared, &buffers, outbox);

@@ -1,0 +1,135 @@
+//! The common case, kept short: reads and writes that are each one copy to or from a memory medium.
+//!
+//! A turn's commands are all translated first, then all prefetched, then copied. The prefetches
+//! have a loop of their own because each starts with a TLB miss, and the processor overlaps those
+//! only when few instructions lie between them.
+
+use arrayvec::ArrayVec;
+use byway_iommu_model::{DeviceId, Guard, Pasid, Table};
+use byway_nvme::memory::{Stream, View};
+use byway_nvme::spec::Command;
+use byway_nvme::vendor::WindowId;
+
+use super::engine::BATCH;
+use super::memory::Copy;
+use super::{Lane, Ticket};
+use crate::data::Data;
+use crate::device::Shared;
+use crate::file::Open;
+use crate::meter::Kind;
+use crate::request::{Op, Request};
+use crate::{Client, Medium};
+
+/// Writes of this many bytes in one turn go around the cache, which spares reading the blocks that
+/// they replace. For fewer, waiting for the stores to reach memory costs more than that saves.
+const STREAM_BYTES: usize = 8 << 10;
+
+/// What the IOMMU last allowed, which the next command is likely to ask for again.
+#[derive(Clone, Copy)]
+struct Allowed<'g> {
+    asked: (DeviceId, WindowId, bool),
+    table: &'g Table,
+    open: &'g Open,
+    medium: View<'g>,
+}
+
+/// The copies of one turn: `client`'s buffers, and windows of `pasid`.
+pub struct Burst<'g> {
+    guard: &'g Guard<'g>,
+    shared: &'g Shared,
+    client: &'g Client,
+    pasid: Pasid,
+    poller: usize,
+    allowed: Option<Allowed<'g>>,
+    copies: ArrayVec<(Ticket, Copy<'g>), BATCH>,
+    written: usize,
+}
+
+impl<'g> Burst<'g> {
+    #[inline(always)]
+    pub fn new(
+        guard: &'g Guard<'g>,
+        shared: &'g Shared,
+        client: &'g Client,
+        pasid: Pasid,
+        poller: usize,
+    ) -> Self {
+        Self {
+            guard,
+            shared,
+            client,
+            pasid,
+            poller,
+            allowed: None,
+            copies: ArrayVec::new(),
+            written: 0,
+        }
+    }
+
+    /// Takes a request if it is one copy, and returns its length. Anything else, a mistake
+    /// included, is left untouched for the general path.
+    #[inline(always)]
+    pub fn add(&mut self, ticket: Ticket, command: &Command, request: &Request) -> Option<usize> {
+        let (is_write, len) = (request.op == Op::Write, request.len as usize);
+        if !(is_write || request.op == Op::Read) || request.fua {
+            return None;
+        }
+        let asked = (request.device, request.window, is_write);
+        let allowed = match &self.allowed {
+            Some(allowed) if allowed.asked == asked => allowed,
+            _ => self.allowed.insert(self.ask(asked, request)?),
+        };
+        let data =
+            Data::new(self.client, self.guard, command, len, request.buffer_access()?).ok()?;
+        let copy = Copy::plan(request, allowed.table, allowed.medium, data)?;
+        if is_write {
+            allowed.open.state.note_direct_write();
+            self.written += len;
+        }
+        allowed.open.meter.count_direct(self.poller, Kind::of(request.op), request.len);
+        self.push(ticket, copy);
+        Some(len)
+    }
+
+    /// Takes a copy that the general path has planned.
+    #[inline(always)]
+    pub fn push(&mut self, ticket: Ticket, copy: Copy<'g>) {
+        self.copies.push((ticket, copy));
+    }
+
+    #[inline(always)]
+    fn ask(&self, asked: (DeviceId, WindowId, bool), request: &Request) -> Option<Allowed<'g>> {
+        let Medium::Memory(medium) =
+            self.shared.medium(request.device).filter(|_| self.shared.timing.is_none())?
+        else {
+            return None;
+        };
+        let window = self
+            .shared
+            .iommu
+            .window(self.guard, self.pasid, request.window.0, request.device, request.file_access())
+            .ok()?
+            .get();
+        Some(Allowed {
+            asked,
+            table: window.mapping.table(self.guard).get(),
+            open: &window.file,
+            medium: medium.view(),
+        })
+    }
+
+    /// Makes the copies, and completes their commands.
+    #[inline(always)]
+    pub fn run(&self, lane: &mut Lane) {
+        let mut stream = (self.written >= STREAM_BYTES).then(Stream::default);
+        // A lone copy has nothing to overlap with, and its own accesses do better.
+        if self.copies.len() > 1 {
+            self.copies.iter().for_each(|(_, copy)| copy.prefetch(stream.is_some()));
+        }
+        self.copies.iter().for_each(|(_, copy)| copy.move_bytes(stream.as_mut()));
+        drop(stream);
+        self.client.counters[self.poller].add_direct_ops(self.copies.len());
+        // Together, because the host is polling the lines that they go to.
+        self.copies.iter().for_each(|(ticket, copy)| lane.complete(*ticket, copy.outcome()));
+    }
+}
