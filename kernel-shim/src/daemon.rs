@@ -13,6 +13,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use byway_nvme::control::{self, Reply};
+use byway_nvme::losses::Losses;
 use byway_nvme_emu::{Claim, Device, Hold, OpCounts, spawn_vital};
 use parking_lot::{Condvar, Mutex};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -82,6 +83,7 @@ impl Daemon {
             Gate::start().map_err(kernel("fanotify permission events"))?,
             Keeper::new().map_err(kernel("inotify"))?,
             Watchdog::new().map_err(kernel("the lease watchdog"))?,
+Losses::new().map_err(kernel("shared memory"))?,
         );
         let guards =
             dirs.iter().filter_map(|dir| Some((dir.volume.id, dir.volume.guard.as_ref()?)));

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use byway_nvme::losses::Losses;
 use byway_nvme_emu::Device;
 use parking_lot::Mutex;
 
@@ -22,17 +23,19 @@ pub struct Files {
     pub gate: Gate,
     pub keeper: Keeper,
     pub chores: Chores,
+pub losses: Losses,
     pub watchdog: Arc<Watchdog>,
     by_inode: Mutex<HashMap<Inode, Arc<OwnedFile>>>,
 }
 
 impl Files {
-    pub fn new(device: Device, gate: Gate, keeper: Keeper, watchdog: Arc<Watchdog>) -> Arc<Self> {
+    pub fn new(device: Device, gate: Gate, keeper: Keeper, watchdog: Arc<Watchdog>, losses: Losses) -> Arc<Self> {
         Arc::new(Self {
             device,
             gate,
             keeper,
             chores: Chores::default(),
+losses,
             watchdog,
             by_inode: Mutex::default(),
         })

@@ -32,6 +32,12 @@ pub fn write_back(file: BorrowedFd<'_>, range: &Range<u64>) -> Result<()> {
     crate::sys::fs::write_back(file, offset, len)
 }
 
+/// The error of any failed writeback of the file that this description has yet to report.
+pub fn take_error(file: BorrowedFd<'_>) -> Result<()> {
+    // No page lies there, so there is nothing to wait for.
+    crate::sys::fs::write_back(file, i64::MAX as u64 - 1, 1)
+}
+
 /// Drops the range's clean pages, trying for as long as `patience` while some are locked or in
 /// use. Returns whether none is left: the drop itself fails silently.
 pub fn evict(file: BorrowedFd<'_>, range: &Range<u64>, patience: Duration) -> Result<bool> {

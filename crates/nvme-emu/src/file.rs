@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 
-use byway_nvme::memory::View;
+use byway_nvme::memory::{Span, View};
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
@@ -66,11 +66,18 @@ pub struct FileState {
     synced_changes: AtomicU64,
     failures: AtomicU64,
     last_errno: AtomicI32,
+    /// Where clients can count the failures too.
+    losses: Option<Span>,
     /// The sectors under block writes in flight, and whether each write rewrites part of one.
     writes: Mutex<Vec<(Range<u64>, bool)>>,
 }
 
 impl FileState {
+    /// The state of a file whose failures are also added to a word of `losses`.
+    pub fn reporting_to(losses: Span) -> Self {
+        Self { losses: Some(losses), ..Self::default() }
+    }
+
     #[inline]
     pub(crate) fn note_direct_write(&self) {
         if !self.written.load(Relaxed) {
@@ -117,6 +124,9 @@ impl FileState {
     pub fn note_failure(&self, errno: Errno) {
         self.last_errno.store(errno.raw_os_error(), SeqCst);
         self.failures.fetch_add(1, SeqCst);
+        if let Some(losses) = &self.losses {
+            losses.view().word(0).fetch_add(1, SeqCst);
+        }
     }
 
     /// Registers a block write, unless it overlaps one in flight and either of them reads sectors

@@ -40,7 +40,8 @@ pub enum Request {
     Attach(WindowId),
     /// Tries for the direct route, and asks how that went. Answered by [`Reply::Route`].
     Route(WindowId),
-    /// Asks for a new description with the access that was proved, carried by [`Reply::Done`].
+    /// Carries any descriptor of the file, and asks for a new description on the same mount, with
+/// the access that was proved. [`Reply::Done`] carries that.
     Reopen(WindowId),
     /// Withdraws a window.
     Close(WindowId),
@@ -75,7 +76,7 @@ pub enum Reply {
         /// The cause, for people.
         message: String,
     },
-    /// The client is admitted.
+    /// The client is admitted. Carries the descriptor of the [`Losses`](crate::losses::Losses).
     Welcome {
         /// The `st_dev` of each served volume.
         devices: Vec<u64>,

@@ -7,6 +7,7 @@ pub mod chain;
 pub mod control;
 pub mod disk;
 pub mod host;
+pub mod losses;
 pub mod memory;
 pub mod notify;
 pub mod registers;

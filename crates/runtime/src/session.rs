@@ -31,6 +31,7 @@ pub struct Session {
     pub owner: Owner,
     /// The `st_dev` of each served volume.
     devices: Vec<u64>,
+    losses: Option<OwnedFd>,
     socket: UnixStream,
     turn: Mutex<()>,
     driver: Mutex<Option<Driver>>,
@@ -59,6 +60,7 @@ impl Session {
             serial: SERIAL.fetch_add(1, Relaxed) % 0xff_ffff + 1,
             owner: Owner::this_process(),
             devices: Vec::new(),
+            losses: None,
             socket: keep(UnixStream::connect(path)?)?,
             turn: Mutex::default(),
             driver: Mutex::default(),
@@ -67,12 +69,20 @@ impl Session {
             ended: AtomicBool::new(false),
         };
         session.socket.set_read_timeout(Some(GREETING_PATIENCE))?;
-        match session.call(&Request::Hello(control::VERSION), &[])?.0 {
-            Reply::Welcome { devices } => session.devices = devices,
-            other => return Err(unexpected(&other)),
+        match session.call(&Request::Hello(control::VERSION), &[])? {
+            (Reply::Welcome { devices }, mut fds) => {
+                session.devices = devices;
+                session.losses = fds.pop().map(keep).transpose()?;
+            }
+            (other, _) => return Err(unexpected(&other)),
         }
         session.socket.set_read_timeout(Some(PATIENCE))?;
         Ok(session)
+    }
+
+    /// A number that changes whenever the daemon finds that the file has lost a write.
+    pub fn losses(&self, inode: u64) -> Option<u32> {
+        byway_nvme::losses::count(self.losses.as_ref()?.as_fd(), inode).ok()
     }
 
     pub fn serves(&self, device: u64) -> bool {

@@ -1,4 +1,4 @@
-//! The two things that the library needs of libc.
+//! The few things that the library needs of libc.
 
 #![allow(unsafe_code, reason = "calls that rustix does not wrap")]
 
@@ -41,4 +41,16 @@ pub fn has_record_locks(file: BorrowedFd<'_>) -> bool {
         libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &raw mut lock) == 0
             && lock.l_type != libc::F_UNLCK as _
     }
+}
+
+/// Whether writeback of the file has failed since this description last reported that it had.
+pub fn has_writeback_error(file: BorrowedFd<'_>) -> bool {
+    let wait = libc::SYNC_FILE_RANGE_WAIT_BEFORE;
+    // SAFETY: it takes only integers. No page lies at that offset, so it does not wait.
+    let failed = unsafe { libc::sync_file_range(file.as_raw_fd(), i64::MAX - 1, 1, wait) } != 0;
+    failed
+        && matches!(
+            std::io::Error::last_os_error().raw_os_error(),
+            Some(libc::EIO | libc::ENOSPC | libc::EDQUOT)
+        )
 }

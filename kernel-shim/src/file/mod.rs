@@ -103,7 +103,7 @@ impl OwnedFile {
             inode,
             volume: Arc::clone(volume),
             mapping: Arc::new(Mapping::new(volume.id)),
-            shared: Arc::default(),
+            shared: Arc::new(FileState::reporting_to(files.losses.counter(inode.number))),
             files: Arc::clone(files),
             state: RwLock::new(Life::New),
             sync_turn: Mutex::default(),
@@ -143,6 +143,7 @@ impl OwnedFile {
     pub fn leave(self: &Arc<Self>, writer: bool) {
         let mut life = self.state.write();
         let Some(state) = life.open_mut() else { return };
+        self.collect_errors(state);
         state.opens -= 1;
         state.writers -= u64::from(writer);
         if state.opens == 0 {
@@ -161,10 +162,17 @@ impl OwnedFile {
         state: &mut State,
         writable: bool,
     ) -> rustix::io::Result<()> {
+        self.collect_errors(state);
         // Our own open would wait for our own lease.
         self.revoke(state, CONTENDED);
         state.fd = own_description(state.fd.as_fd(), writable)?;
         Ok(())
+    }
+
+    /// Records any failed writeback, which a description opened later might never hear of.
+    fn collect_errors(&self, state: &State) {
+        let _ = crate::page_cache::take_error(state.fd.as_fd())
+            .inspect_err(|errno| self.shared.note_failure(*errno));
     }
 
     fn close(&self, life: &mut Life) {
@@ -177,10 +185,7 @@ impl OwnedFile {
         self.files.forget(self.inode);
     }
 
-    /// The description, for use outside the lock.
-    pub fn description(&self) -> Option<Arc<OwnedFd>> {
-        self.state.read().open().map(|state| Arc::clone(&state.fd))
-    }
+    
 
     pub fn status(&self) -> Option<FileStatus> {
         let life = self.state.read();

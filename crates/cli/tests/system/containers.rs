@@ -1,14 +1,17 @@
 //! Clients in their own user, mount and PID namespaces, set up as docs/containers.md says.
 
 use std::fs::{self, Permissions};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
+use byway_nvme::control::Request;
 use rustix::mount::{MountFlags, mount, mount_bind, mount_bind_recursive, mount_remount};
 
+use crate::support::raw::Control;
 use crate::support::*;
 
-tests![a_contained_client_is_direct_across_a_restart];
+tests![a_contained_client_is_direct_across_a_restart, a_reopened_file_stays_on_the_clients_mount];
 roles![contained];
 
 const USER: u32 = 100_000;
@@ -83,4 +86,22 @@ fn a_contained_client_is_direct_across_a_restart() -> Result<()> {
     ensure!(fs::metadata(data.join("file"))?.uid() == USER);
     container.send(&None::<u64>)?;
     container.finish()
+}
+
+fn a_reopened_file_stays_on_the_clients_mount() -> Result<()> {
+    let rig = Rig::new()?;
+    let (other, view) = (rig.volume.file("other", b"secret")?, scratch().join("view"));
+    rig.volume.file("file", b"data")?;
+    fs::create_dir(&view)?;
+    mount_bind(rig.volume.dir(), &view)?;
+    mount_remount(&view, MountFlags::BIND | MountFlags::RDONLY, "")?;
+
+    let (control, proof) =
+        (Control::connect(rig.daemon.socket())?, fs::File::open(view.join("file"))?);
+    let request = Request::Reopen(control.open(&proof)?.window);
+    let reopened = control.ask(&request, &[proof.as_fd()])?.1.pop().context("no descriptor")?;
+    let written = fs::write(format!("/proc/self/fd/{}", reopened.as_raw_fd()), b"changed");
+    ensure!(written.is_err_and(|error| error.raw_os_error() == Some(libc::EROFS)));
+    ensure!(control.ask(&request, &[fs::File::open(other)?.as_fd()])?.1.is_empty());
+    Ok(())
 }

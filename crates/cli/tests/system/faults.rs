@@ -15,6 +15,8 @@ tests![
     a_lost_write_fails_every_sync_until_reopened(ext4_on_disk),
     a_lost_write_fails_every_sync_until_reopened(xfs_on_disk),
     a_lost_write_fails_every_sync_until_reopened(through_the_device),
+    an_error_that_an_outsider_took_still_reaches_the_writer(with_the_daemon),
+    an_error_that_an_outsider_took_still_reaches_the_writer(without_the_daemon),
     a_failed_read_is_an_error_and_never_data(ext4_on_disk),
     a_failed_read_is_an_error_and_never_data(through_the_device),
 ];
@@ -39,6 +41,8 @@ enum Interlude {
     OutsiderSyncs,
     ReturnToDirect,
     AnotherClientOpens,
+    LeaveTheDaemon,
+    RestartTheDaemon,
 }
 
 struct Bench {
@@ -94,6 +98,8 @@ impl Bench {
         match interlude {
             Interlude::Overwrite => drop(self.clients[1].try_apply(0, write_other(0))?),
             Interlude::Clone => drop(self.clients[1].apply(0, Op::Clone)?),
+            Interlude::LeaveTheDaemon => drop(self.clients[1].try_apply(0, Op::Touch)?),
+            Interlude::RestartTheDaemon => self.rig.daemon.restart()?,
             Interlude::OutsiderSyncs => drop(File::open(&self.path)?.sync_all()),
             Interlude::ReturnToDirect => drop(self.clients[1].apply(0, Op::IsDirect)?),
             Interlude::AnotherClientOpens => drop(self.rig.open(&self.path)?.sync_data()),
@@ -109,8 +115,17 @@ fn write_other(offset: u64) -> Op {
 fn a_lost_write_fails_every_sync_until_reopened(spec: Spec) -> Result<()> {
     use Interlude::*;
     let failure = select(&[Failure::DirectWrite, Failure::Flush, Failure::Writeback][..]);
-    let interludes =
-        select(&[Overwrite, Clone, OutsiderSyncs, ReturnToDirect, AnotherClientOpens][..]);
+    let interludes = select(
+        &[
+            Overwrite,
+            Clone,
+            OutsiderSyncs,
+            ReturnToDirect,
+            AnotherClientOpens,
+            LeaveTheDaemon,
+            RestartTheDaemon,
+        ][..],
+    );
     let range = (near_edges(LEN / 2), 1024..LEN / 4);
     let strategy = (failure, range, vec(interludes, 0..4), any::<bool>());
     check(24, strategy, |(failure, (offset, len), interludes, restart)| {
@@ -139,6 +154,38 @@ fn a_lost_write_fails_every_sync_until_reopened(spec: Spec) -> Result<()> {
         client.apply(0, Op::SyncData).context("after reopening")?;
         same(&client.read_all(0)?, &data)
     })
+}
+
+fn with_the_daemon() -> bool {
+    true
+}
+
+fn without_the_daemon() -> bool {
+    false
+}
+
+/// Once one description has reported an error, the kernel hides it from those opened later. A change
+/// of route opens one.
+fn an_error_that_an_outsider_took_still_reaches_the_writer(daemon_runs: bool) -> Result<()> {
+    let mut bench = Bench::new(&ext4_on_disk(), &bytes(0, LEN))?;
+    bench.clients[1].close(0)?;
+    let (writer, outsider) = (&mut bench.clients[0], File::open(&bench.path)?);
+    if !daemon_runs {
+        bench.rig.daemon.kill()?;
+    }
+    bench.recorder.inject(Fault::FailWrites { marker: DOOMED })?;
+    writer.apply(0, Op::Mark { offset: 0, len: 4096, marker: DOOMED })?;
+    ensure!(outsider.sync_all().is_err());
+    bench.recorder.heal()?;
+    drop(outsider);
+    if daemon_runs {
+        writer.try_apply(0, Op::Touch)?.ok();
+    } else {
+        bench.rig.daemon.start()?;
+    }
+    writer.await_direct(0)?;
+    ensure!(writer.try_apply(0, Op::SyncData)? == EIO);
+    Ok(())
 }
 
 fn a_failed_read_is_an_error_and_never_data(spec: Spec) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use byway_kernel_shim::Config;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::support::counters::{SystemCalls, allocations};
 use crate::support::*;
@@ -85,10 +86,18 @@ fn nothing_is_allocated_per_io() -> Result<()> {
 /// A side that loses its CPU makes the other sleep, which takes system calls. So the test looks for
 /// one undisturbed stretch, which a call per I/O would rule out.
 fn no_system_call_is_made_per_io() -> Result<()> {
-    if std::thread::available_parallelism()?.get() < 2 {
-        return skip("needs two CPUs");
-    }
+    let allowed = sched_getaffinity(None)?;
+    let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect();
+    let [ours, .., theirs] = cpus[..] else { return skip("needs two CPUs") };
+    let move_to = |cpu| {
+        let mut only = CpuSet::new();
+        only.set(cpu);
+        sched_setaffinity(None, &only)
+    };
+    // The daemon stays where it is started.
+    move_to(theirs)?;
     let rig = Rig::new()?;
+    move_to(ours)?;
     let mut load = Load::new(&rig.rt, &rig.volume)?;
     let (client, daemon) =
         (SystemCalls::of(std::process::id())?, SystemCalls::of(rig.daemon.pid())?);

@@ -3,6 +3,7 @@
 use std::fs;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -33,9 +34,13 @@ pub fn proc_path(fd: BorrowedFd<'_>) -> PathBuf {
 }
 
 fn reopen(fd: BorrowedFd<'_>, flags: OFlags) -> rustix::io::Result<OwnedFd> {
-    rustix::io::retry_on_intr(|| {
-        rustix::fs::open(proc_path(fd), flags | OFlags::CLOEXEC, Mode::empty())
-    })
+    let open = || {
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::open(proc_path(fd), flags | OFlags::CLOEXEC, Mode::empty())
+        })
+    };
+    // The kernel denies an open that the daemon was in the middle of allowing when it died.
+    open().or_else(|errno| if errno == Errno::PERM { open() } else { Err(errno) })
 }
 
 /// A session's serial and a handle in one word, which is not zero, if they fit.
@@ -107,6 +112,8 @@ struct Remote {
     session: Arc<Session>,
     handle: Handle,
     path: Arc<fs::File>,
+    /// The session's count of the file's lost writes, when it took the file.
+    losses: Option<u32>,
 }
 
 #[derive(Debug)]
@@ -131,6 +138,9 @@ pub struct Binding {
     /// The flags for a new description like the first.
     flags: OFlags,
     device: u64,
+    inode: u64,
+    /// Whether a write was lost on a route that the file has since left, and that cannot report it.
+    lost_write: AtomicBool,
     /// Whether the local description may hold a lock, and so must be kept.
     locked: AtomicBool,
     /// Threads that are waiting for a lock on the local description.
@@ -143,7 +153,7 @@ impl Binding {
         runtime: &Runtime,
         file: fs::File,
         flags: OFlags,
-        device: u64,
+        metadata: &fs::Metadata,
         locked: bool,
     ) -> io::Result<Self> {
         let kept = OFlags::ACCMODE
@@ -162,7 +172,9 @@ impl Binding {
             state,
             runtime: runtime.clone(),
             flags: flags & kept,
-            device,
+            device: metadata.dev(),
+            inode: metadata.ino(),
+            lost_write: false.into(),
             locked: locked.into(),
             lockers: 0.into(),
         };
@@ -267,6 +279,10 @@ impl Binding {
         Route::Kernel(Reason::NoDaemon)
     }
 
+    pub fn has_lost_write(&self) -> bool {
+        self.lost_write.load(Relaxed)
+    }
+
     /// A descriptor of the file that is good at least for `fstat` and [`proc_path`].
     pub fn descriptor(&self) -> Arc<fs::File> {
         match &*self.state.read() {
@@ -294,10 +310,11 @@ impl Binding {
     ) -> io::Result<Arc<fs::File>> {
         let file = match &*state {
             State::Local { file, .. } => Arc::clone(file),
-            State::Remote(Remote { session, handle, path }) => {
+            State::Remote(Remote { session, handle, path, losses }) => {
                 let file = reopen_remote(session, *handle, path.as_fd(), self.flags)?;
                 self.packed.store(0, Release);
                 close_remote(session, *handle);
+                self.lost_write.fetch_or(session.losses(self.inode) != *losses, Relaxed);
                 Arc::new(file.into())
             }
         };
@@ -351,8 +368,13 @@ impl Binding {
             reason
         } else {
             let path = Arc::new(reopen(fd, OFlags::PATH)?.into());
+            let losses = session.losses(self.inode);
             return match session.call(&Request::Open, &[fd])?.0 {
-                Reply::Opened(handle) => Ok(Ok(Remote { session, handle, path })),
+                Reply::Opened(handle) => {
+                    // The daemon's description hears of later failures; only ours may know of earlier ones.
+                    self.lost_write.fetch_or(sys::has_writeback_error(fd), Relaxed);
+                    Ok(Ok(Remote { session, handle, path, losses }))
+                }
                 Reply::Route(Route::Kernel(reason)) => Ok(Err(reason)),
                 other => Err(unexpected(&other)),
             };

@@ -8,7 +8,7 @@ mod transfer;
 use std::fs::{self, FileTimes, Metadata, Permissions, TryLockError};
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::MetadataExt;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32};
@@ -81,7 +81,7 @@ impl File {
             )
         } else {
             position = file.stream_position()?;
-            Kind::Bound(Binding::new(runtime, file, flags, metadata.dev(), locked)?)
+            Kind::Bound(Binding::new(runtime, file, flags, &metadata, locked)?)
         };
         Ok(Self(Arc::new(Description {
             kind,
@@ -287,6 +287,9 @@ impl File {
             self.note_failure(error, &[Errno::IO, Errno::NOSPC, Errno::DQUOT, Errno::ROFS])
         })?;
         match self.0.failure.load(Relaxed) {
+            0 if matches!(&self.0.kind, Kind::Bound(binding) if binding.has_lost_write()) => {
+                Err(Errno::IO.into())
+            }
             0 => Ok(()),
             errno => Err(io::Error::from_raw_os_error(errno)),
         }

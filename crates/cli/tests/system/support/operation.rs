@@ -63,6 +63,8 @@ pub enum Op {
     SyncData,
     SyncAll,
     Len,
+    /// Sets mtime, for which Byway takes the file back from the daemon for a moment.
+    Touch,
     /// Replaces the handle by its `try_clone`.
     Clone,
     /// Answers 1 on the direct route and 0 on any other.
@@ -174,6 +176,9 @@ impl Handle {
             (handle, Op::SyncData) => either!(handle, file => file.sync_data()).map(done),
             (handle, Op::SyncAll) => either!(handle, file => file.sync_all()).map(done),
             (handle, Op::Len) => Ok(Reply::Number(either!(handle, file => file.metadata())?.len())),
+            (handle, Op::Touch) => {
+                either!(handle, file => file.set_modified(std::time::SystemTime::now())).map(done)
+            }
             (handle, Op::Clone) => {
                 either!(handle, file => file.try_clone().map(|new| *file = new)).map(done)
             }
