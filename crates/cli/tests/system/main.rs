@@ -10,6 +10,7 @@ mod crash;
 mod disks;
 mod extents;
 mod faults;
+mod functions;
 mod guest;
 mod isolation;
 mod leases;

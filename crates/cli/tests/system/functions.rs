@@ -1,0 +1,471 @@
+//! Disks with functions, served through the router to a host while they are snapshotted, mirrored,
+//! killed and reclassified.
+
+use std::fs;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{self, Stdio};
+
+use byway_benches::guest::Guest;
+use byway_functions::Classifier;
+use byway_nvme::spec::{Status, nvm};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::support::*;
+
+tests![
+    the_commands_need_no_daemon,
+    every_format_survives_killed_functions(ext4),
+    every_format_survives_killed_functions(ext4_on_disk),
+    hits_need_no_function_and_no_request_skips_one,
+    snapshots_are_taken_under_load,
+    a_mirror_is_added_under_load_and_survives_a_crash,
+    a_classifier_is_replaced_in_use_and_stays_inside_its_files,
+    a_function_of_your_own_sees_every_write_and_is_confined,
+    a_disk_outlives_its_daemon,
+];
+
+const SIZE: u64 = 12 * MIB;
+const DEPTH: usize = 96;
+const LONGEST: usize = 128 << 10;
+const KEY: &str = "--key-file key";
+
+/// Runs a script in `dir`, with `byway` as a command.
+fn script(dir: &Path, socket: &Path, text: &str) -> Result<String> {
+    let prelude = r#"cd "$1"; export BYWAY_SOCKET="$2"; B=$3; byway() { "$B" "$@"; }; fails() { ! "$@" 2>&1; }"#;
+    sh(&format!("{prelude}\n{text}"), &[dir, socket, byway().get_program().as_ref()])
+}
+
+fn on(rig: &Rig, text: &str) -> Result<String> {
+    script(rig.volume.dir(), rig.daemon.socket(), text)
+}
+
+/// Makes the disk `vm` with seeded contents.
+fn create(rig: &Rig, format: &str) -> Result<Vec<u8>> {
+    let (model, encrypted) = (bytes(1, SIZE), !matches!(format, "raw" | "qcow2"));
+    fs::write(rig.volume.path("key"), bytes(2, 64))?;
+    fs::write(scratch().join("model"), &model)?;
+    let (key, fast) = (
+        if encrypted { KEY } else { "" },
+        if format.contains("luks") { "--unlock-time 1ms" } else { "" },
+    );
+    let source = scratch().join("model");
+    on(
+        rig,
+        &format!(
+            "rm -f vm*; byway disk create vm --size 12M -f {format} {key} {fast}; byway disk write vm {key} < {source:?}"
+        ),
+    )?;
+    Ok(model)
+}
+
+fn contents_of(rig: &Rig, arguments: &str) -> Result<Vec<u8>> {
+    let copy = scratch().join("contents");
+    on(rig, &format!("byway disk read {arguments} > {copy:?}"))?;
+    Ok(fs::read(copy)?)
+}
+
+/// `byway disk serve vm`.
+struct Server {
+    process: process::Child,
+    socket: PathBuf,
+}
+
+impl Server {
+    fn start(rig: &Rig, options: &str) -> Result<Self> {
+        let socket = scratch().join("vm.sock");
+        _ = fs::remove_file(&socket);
+        let mut command = rig.daemon.command();
+        command
+            .args(["disk", "serve", "vm", "--listen"])
+            .arg(&socket)
+            .args(options.split_whitespace());
+        let mut process = command.current_dir(rig.volume.dir()).stdin(Stdio::null()).spawn()?;
+        eventually("the disk listens", || match process.try_wait()? {
+            Some(status) => bail!("disk serve ended: {status}"),
+            None => Ok(UnixStream::connect(&socket).is_ok()),
+        })?;
+        Ok(Self { process, socket })
+    }
+
+    fn host(&self, model: Vec<u8>) -> Result<Host> {
+        let guest = Guest::connect(&self.socket, DEPTH, LONGEST)?;
+        Ok(Host { guest, model, random: fastrand::Rng::with_seed(3) })
+    }
+
+    fn function(&self) -> Result<Pid> {
+        let (id, mut found) = (self.process.id(), None);
+        eventually("there is a function", || {
+            let threads = fs::read_dir(format!("/proc/{id}/task"))?.flatten();
+            let mut children =
+                threads.flat_map(|thread| fs::read_to_string(thread.path().join("children")));
+            found = children.find_map(|children| Pid::from_raw(children.trim().parse().ok()?));
+            Ok(found.is_some())
+        })?;
+        found.context("just found")
+    }
+
+    fn freeze_function(&self) -> Result<()> {
+        let function = self.function()?;
+        kill_process(function, Signal::STOP)?;
+        let status = format!("/proc/{function}/status");
+        eventually("it has stopped", || Ok(fs::read_to_string(&status)?.contains("State:\tT")))
+    }
+
+    fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill_process(Pid::from_child(&self.process), signal)?)
+    }
+
+    fn stop(mut self) -> Result<()> {
+        self.signal(Signal::TERM)?;
+        let status = self.process.wait()?;
+        ensure!(status.success(), "disk serve ended badly: {status}");
+        Ok(())
+    }
+}
+
+/// A host that knows what its disk should hold.
+struct Host {
+    guest: Guest,
+    model: Vec<u8>,
+    random: fastrand::Rng,
+}
+
+impl Host {
+    fn one(&mut self, opcode: u8, offset: u64, len: usize) -> Result<Status> {
+        self.guest.push(0, opcode, offset, len, 0);
+        Ok(self.guest.wait()?.1)
+    }
+
+    fn check(&self, slot: usize, offset: usize, len: usize) -> Result<()> {
+        let mut found = vec![0; len];
+        self.guest.buffer(slot).copy_to(&mut found);
+        same(&found, &self.model[offset..][..len])
+            .with_context(|| format!("{len} bytes at {offset}"))
+    }
+
+    fn verify(&mut self) -> Result<()> {
+        (0..self.model.len()).step_by(LONGEST / 2).try_for_each(|offset| {
+            ensure!(self.one(nvm::READ, offset as u64, LONGEST / 2)? == Status::SUCCESS);
+            self.check(0, offset, LONGEST / 2)
+        })
+    }
+
+    /// Sends a queue's worth of commands that do not overlap, calls `meanwhile`, and checks them all.
+    fn burst(&mut self, meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (block, share) = (self.guest.block_size() as usize, self.model.len() / DEPTH);
+        let mut sent = Vec::new();
+        for slot in 0..DEPTH {
+            let blocks = if self.random.u8(..8) == 0 { LONGEST / block } else { 8192 / block };
+            let len = self.random.usize(1..=blocks) * block;
+            let offset = slot * share + self.random.usize(..=(share - len) / block) * block;
+            let (opcode, flags) = match self.random.u8(..100) {
+                0 => (nvm::FLUSH, 0),
+                1 => (nvm::WRITE_ZEROES, 0),
+                2 => (nvm::WRITE, nvm::FUA),
+                3..50 => (nvm::WRITE, 0),
+                _ => (nvm::READ, 0),
+            };
+            let place = &mut self.model[offset..][..len];
+            match opcode {
+                nvm::WRITE_ZEROES => place.fill(0),
+                nvm::WRITE => {
+                    self.random.fill(place);
+                    self.guest.buffer(slot).copy_from(place);
+                }
+                _ => {}
+            }
+            self.guest.push(slot, opcode, offset as u64, len, flags);
+            sent.push((opcode, offset, len));
+        }
+        self.guest.submit();
+        meanwhile()?;
+        (0..DEPTH).try_for_each(|_| {
+            let (slot, status) = self.guest.wait()?;
+            ensure!(status == Status::SUCCESS, "{:?}: {status}", sent[slot]);
+            match sent[slot] {
+                // A write must leave its buffer as it was.
+                (nvm::READ | nvm::WRITE, offset, len) => self.check(slot, offset, len),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    fn work(&mut self, bursts: u32) -> Result<()> {
+        (0..bursts).try_for_each(|_| self.burst(|| Ok(())))
+    }
+
+    /// Keeps working for as long as `other` takes.
+    fn work_during(&mut self, other: impl FnOnce() -> Result<String> + Send) -> Result<String> {
+        std::thread::scope(|scope| {
+            let other = scope.spawn(other);
+            while !other.is_finished() {
+                self.work(1)?;
+            }
+            other.join().expect("it does not panic")
+        })
+    }
+}
+
+fn the_commands_need_no_daemon() -> Result<()> {
+    need_tool("qemu-img")?;
+    fs::write(scratch().join("data"), bytes(1, 3 * MIB + 100))?;
+    let text = r#"
+        byway disk create 'my vm.qcow2' --size 4MiB
+        byway disk write 'my vm.qcow2' < data
+        qemu-img compare -q -f qcow2 -F raw 'my vm.qcow2' data
+        byway disk snapshot create 'my vm.qcow2' 'day 1'
+        printf later | byway disk write 'my vm.qcow2' --offset 1M
+        [ "$(byway disk read 'my vm.qcow2' --offset 1M --length 5)" = later ]
+        byway disk snapshot list 'my vm.qcow2' | grep 'backs the disk  day 1'
+        byway disk snapshot clone 'my vm.qcow2' 'day 1' clone
+        byway disk snapshot revert 'my vm.qcow2' 'day 1'
+        byway disk snapshot merge clone
+        byway disk mirror add clone copy | grep 'in step'
+        byway disk info clone --json | grep '"degraded": false'
+        qemu-img compare -q -f raw -F raw copy data
+
+        qemu-img convert -O qcow2 -c data theirs
+        fails byway disk write theirs < data | grep 'give the format'
+        byway disk read theirs --format qcow2 | cmp -n 3145828 - data
+        byway disk create small --size 1M
+        fails byway disk write small < data | grep 'nothing was written'
+        fails byway disk create small --size 2M | grep exists
+
+        echo secret > key
+        byway disk create locked.luks --size 4M --luks1 --key-file key --unlock-time 1ms
+        byway disk write locked.luks --key-file key < data
+        qemu-img convert --object secret,id=s,file=key --image-opts driver=luks,key-secret=s,file.filename=locked.luks flat
+        cmp -n 3145828 flat data
+        fails byway disk read locked.luks --key-file data | grep 'no keyslot'
+    "#;
+    script(scratch(), &scratch().join("no daemon"), text).map(drop)
+}
+
+fn every_format_survives_killed_functions(spec: Spec) -> Result<()> {
+    let rig = Rig::on(spec.size(256 * MIB))?;
+    for format in ["qcow2", "luks", "plain", "qcow2+luks"] {
+        let (model, key) = (create(&rig, format)?, if format == "qcow2" { "" } else { KEY });
+        if format.starts_with("qcow2") {
+            on(&rig, "byway disk snapshot create vm base")?;
+        }
+        let server = Server::start(&rig, key)?;
+        let mut host = server.host(model)?;
+        ensure!(host.guest.block_size() == if format.contains("luks") { 4096 } else { 512 });
+        for _ in 0..3 {
+            host.burst(|| Ok(kill_process(server.function()?, Signal::KILL)?))?;
+            host.work(4).context(format)?;
+        }
+        host.verify().context(format)?;
+        server.stop()?;
+        same(&contents_of(&rig, &format!("vm {key}"))?, &host.model).context(format)?;
+    }
+    rig.check().map(drop)
+}
+
+fn hits_need_no_function_and_no_request_skips_one() -> Result<()> {
+    let rig = Rig::new()?;
+    let model = create(&rig, "qcow2")?;
+    let server = Server::start(&rig, "")?;
+    let mut host = server.host(model)?;
+    let field =
+        |at: usize| u16::from_le_bytes([host.guest.namespace[at], host.guest.namespace[at + 1]]);
+    ensure!((field(46), field(64)) == (128, 127), "NOIOB and NPWG should be one cluster");
+    host.verify()?;
+    host.guest.buffer(0).copy_from(&host.model[..512]);
+    ensure!(host.one(nvm::WRITE, 0, 512)? == Status::SUCCESS);
+    server.freeze_function()?;
+    host.verify()?;
+    ensure!(host.one(nvm::WRITE, SIZE - LONGEST as u64 / 2, LONGEST / 2)? == Status::SUCCESS);
+    kill_process(server.function()?, Signal::CONT)?;
+    drop(host);
+    server.stop()?;
+
+    let model = create(&rig, "luks")?;
+    let server = Server::start(&rig, KEY)?;
+    let mut host = server.host(model)?;
+    host.verify()?;
+    let before = stored(&rig.volume.path("vm"))?;
+    server.freeze_function()?;
+    host.guest.push(0, nvm::WRITE, 0, 4096, 0);
+    host.guest.push(1, nvm::READ, 4096, 4096, 0);
+    host.guest.submit();
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    ensure!(host.guest.poll().is_none(), "a request completed without its function");
+    same(&stored(&rig.volume.path("vm"))?, &before)?;
+    kill_process(server.function()?, Signal::KILL)?;
+    ensure!([host.guest.wait()?.1, host.guest.wait()?.1] == [Status::SUCCESS; 2]);
+    host.check(1, 4096, 4096)
+}
+
+fn snapshots_are_taken_under_load() -> Result<()> {
+    need_tool("qemu-img")?;
+    let rig = Rig::on(ext4().size(256 * MIB))?;
+    let model = create(&rig, "qcow2")?;
+    let server = Server::start(&rig, "")?;
+    let mut host = server.host(model)?;
+    host.work(3)?;
+    on(&rig, "byway disk snapshot create vm quiet")?;
+    let quiet = host.model.clone();
+    let (dir, socket) = (rig.volume.dir(), rig.daemon.socket());
+    let sums = host.work_during(|| {
+        script(
+            dir,
+            socket,
+            "for n in 1 2 3; do byway disk snapshot create vm $n >&2; cksum vm@$n; done",
+        )
+    })?;
+    host.work(5)?;
+    on(
+        &rig,
+        "fails byway disk snapshot revert vm 1 | grep 'in use'; fails byway disk write vm </dev/null | grep 'in use'",
+    )?;
+    same(&contents_of(&rig, "vm@quiet")?, &quiet)?;
+    host.verify()?;
+    server.stop()?;
+    ensure!(on(&rig, "cksum vm@1 vm@2 vm@3")? == sums, "a snapshot changed");
+    fs::write(rig.volume.path("model"), &host.model)?;
+    on(&rig, "for image in vm vm@*; do qemu-img check -q -f qcow2 $image; done; qemu-img compare -f qcow2 -F raw vm model").map(drop)
+}
+
+fn a_mirror_is_added_under_load_and_survives_a_crash() -> Result<()> {
+    let rig = Rig::on(ext4().size(256 * MIB))?;
+    let elsewhere = scratch().join("copy");
+    for (format, copy) in
+        [("raw", Path::new("copy")), ("qcow2", &elsewhere), ("luks", Path::new("ciphertext"))]
+    {
+        let (model, key) = (create(&rig, format)?, if format == "luks" { KEY } else { "" });
+        let server = Server::start(&rig, if format == "raw" { "--routed" } else { key })?;
+        let mut host = server.host(model)?;
+        let (dir, socket) = (rig.volume.dir(), rig.daemon.socket());
+        host.work_during(|| {
+            script(dir, socket, &format!("byway disk mirror add vm {copy:?} | grep 'in step'"))
+        })?;
+        host.work(5)?;
+        let copy =
+            format!("{copy:?} {key} --format {}", if format == "luks" { format } else { "raw" });
+        same(&contents_of(&rig, &copy)?, &host.model).context(format)?;
+
+        host.burst(|| Ok(kill_process(server.function()?, Signal::KILL)?))?;
+        host.work(2)?;
+        let function = server.function()?;
+        let crash = host.burst(|| {
+            server.signal(Signal::STOP)?;
+            kill_process(function, Signal::KILL)?;
+            server.signal(Signal::KILL)?;
+            bail!("crashed")
+        });
+        ensure!(crash.is_err_and(|error| error.to_string() == "crashed"));
+        eventually("the disk is free", || Ok(on(&rig, "byway disk mirror resync vm").is_ok()))?;
+        same(&contents_of(&rig, &copy)?, &contents_of(&rig, &format!("vm {key}"))?)
+            .context(format)?;
+    }
+    Ok(())
+}
+
+fn a_classifier_is_replaced_in_use_and_stays_inside_its_files() -> Result<()> {
+    need_tool("clang")?;
+    let rig = Rig::new()?;
+    let model = create(&rig, "qcow2")?;
+    on(&rig, "byway disk snapshot create vm base")?;
+    fs::write(rig.volume.path("byway_classifier.h"), Classifier::HEADER)?;
+    let compile = |body: &str| {
+        let source = format!(
+            "#include \"byway_classifier.h\"\nvolatile __u64 count;\nBYWAY_CLASSIFIER(test, r) {{ {body} }}"
+        );
+        fs::write(rig.volume.path("test.c"), source)?;
+        on(&rig, "clang -target bpf -O2 -g -c test.c")
+    };
+    compile("return BYWAY_FUNCTION;")?;
+    let server = Server::start(&rig, "--classifier test.o")?;
+    let mut host = server.host(model)?;
+    let replace = |body: &str| {
+        compile(body)?;
+        let old = server.function()?;
+        server.signal(Signal::HUP)?;
+        eventually("the function is new", || Ok(server.function()? != old))
+    };
+    host.work(2)?;
+    let base = stored(&rig.volume.path("vm@base"))?;
+
+    let cases = [
+        ("r->to[0].file = 1; return BYWAY_FAST;", Status::ACCESS_DENIED),
+        ("r->to[0].file = 1; return BYWAY_FAST | BYWAY_KERNEL;", Status::ACCESS_DENIED),
+        ("r->to[0].file = 2; return BYWAY_FAST;", Status::ACCESS_DENIED),
+        ("r->to[0].offset = -512; return BYWAY_FAST;", Status::ACCESS_DENIED),
+        ("r->offset = -512; return BYWAY_FUNCTION;", Status::INTERNAL_ERROR),
+        ("r->len = 1 << 30; return BYWAY_FUNCTION;", Status::INTERNAL_ERROR),
+        ("for (;;) count++;", Status::INTERNAL_ERROR),
+        ("r->to[0].file = 9; return BYWAY_FAST | BYWAY_HOOK;", Status::INTERNAL_ERROR),
+        ("return BYWAY_ZEROS;", Status::INTERNAL_ERROR),
+        ("return -1;", Status::INTERNAL_ERROR),
+    ];
+    for (body, expected) in cases {
+        replace(body)?;
+        let status = host.one(nvm::WRITE, 0, 4096)?;
+        ensure!(status == expected, "{body} gave {status}");
+    }
+    replace("return byway_fail(r, ++count);")?;
+    ensure!(
+        [host.one(nvm::FLUSH, 0, 0)?, host.one(nvm::FLUSH, 0, 0)?] == [Status(1), Status(2)],
+        "a map forgot"
+    );
+
+    replace("return BYWAY_FUNCTION;")?;
+    host.burst(|| {
+        fs::write(rig.volume.path("test.o"), "not an object")?;
+        server.signal(Signal::HUP)
+    })?;
+    host.burst(|| replace("return r->finished ? BYWAY_COMPLETE : BYWAY_FUNCTION | BYWAY_HOOK;"))?;
+    host.verify()?;
+    server.stop()?;
+    same(&stored(&rig.volume.path("vm@base"))?, &base)?;
+
+    let model = create(&rig, "raw")?;
+    compile("return count++ % 2 ? BYWAY_FAST : BYWAY_FAST | BYWAY_KERNEL;")?;
+    let (server, before) =
+        (Server::start(&rig, "--classifier test.o")?, rig.rt.status()?.kernel_ops);
+    let mut host = server.host(model)?;
+    host.work(5)?;
+    host.verify()?;
+    ensure!(rig.rt.status()?.kernel_ops > before, "nothing took the kernel path");
+    server.stop()
+}
+
+fn a_function_of_your_own_sees_every_write_and_is_confined() -> Result<()> {
+    let example = Path::new(env!("CARGO_BIN_EXE_byway")).with_file_name("examples/guard");
+    if !example.exists() {
+        return skip("build it with `cargo build -p byway-functions --example guard`");
+    }
+    let rig = Rig::new()?;
+    let model = create(&rig, "qcow2+luks")?;
+    fs::copy(example, rig.volume.path("guard"))?;
+    let server = Server::start(&rig, &format!("{KEY} --function ./guard"))?;
+    let mut host = server.host(model)?;
+    host.verify()?;
+    ensure!(host.one(nvm::WRITE, 0, 4096)? == Status::ACCESS_DENIED);
+    ensure!(host.one(nvm::WRITE_ZEROES, 0, 4096)? == Status::ACCESS_DENIED);
+    ensure!(host.one(nvm::WRITE_ZEROES, MIB, 4096)? == Status::SUCCESS);
+    host.model[MIB as usize..][..4096].fill(0);
+    host.verify()?;
+    let status = fs::read_to_string(format!("/proc/{}/status", server.function()?))?;
+    for line in ["Uid:\t65534\t65534\t65534", "CapPrm:\t0000000000000000", "Seccomp:\t2"] {
+        ensure!(status.contains(line), "no {line:?} in {status}");
+    }
+    server.stop()
+}
+
+fn a_disk_outlives_its_daemon() -> Result<()> {
+    let mut rig = Rig::new()?;
+    let model = create(&rig, "qcow2")?;
+    on(&rig, "byway disk snapshot create vm base")?;
+    let server = Server::start(&rig, "")?;
+    let mut host = server.host(model)?;
+    host.work(3)?;
+    rig.daemon.restart()?;
+    let mut host = server.host(host.model)?;
+    host.verify()?;
+    host.work(3)?;
+    server.stop()?;
+    same(&contents_of(&rig, "vm")?, &host.model)
+}
