@@ -1,11 +1,11 @@
 //! Runs chains: a read, a call of the client's function, the reads that it asks for, and so on.
 //!
-//! A lane's chains take one hop each in turn, so one's memory is on its way into the cache while
-//! the others run. A chain holds no translation from one hop to the next: each goes through the
-//! IOMMU afresh, and takes whichever route the file has by then.
+//! Every hop goes through the IOMMU, and takes whichever route the file has by then. A chain that
+//! waits for its lane's next turn holds no translation, so it delays no revocation.
 
 mod kernel;
 mod reads;
+mod wave;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -19,29 +19,21 @@ use byway_nvme::spec::{Command, Status};
 use byway_nvme::vendor::Handle;
 use slab::Slab;
 
-use self::kernel::KernelHops;
-use self::reads::Fetched;
-use super::engine::Engine;
+use self::reads::Located;
 use super::{Lane, Ticket};
 use crate::data::Data;
 use crate::device::Shared;
 use crate::dma::Region;
 use crate::failure::{self, Failure};
 use crate::file::Window;
-use crate::meter::Kind;
-use crate::share::Work;
 use crate::{Claim, Client, Namespaces};
 
 /// The most chains that a lane runs at once. Others wait for one of those to end.
 const MAX_RUNS: usize = 64;
 /// The most memory that a running chain touches.
 const RUN_BYTES: u64 = 256 << 10;
-/// A lane's turn ends once its hops have cost this much, which takes some microseconds.
-const TURN_COST: u32 = 16 << 10;
 /// What a hop costs beside its instructions and bytes.
 const HOP_COST: u32 = 192;
-/// About how much of that cost a poller gets through in a nanosecond.
-const COST_PER_NS: u32 = 4;
 
 /// A loaded storage function.
 pub struct Function {
@@ -167,7 +159,7 @@ pub struct Turn<'g> {
 }
 
 impl<'g> Turn<'g> {
-    #[inline]
+    #[inline(always)]
     fn window(self, file: Handle) -> Result<Seen<'g, Window>, Failure> {
         let (pasid, device) = (self.client.pasid, DeviceId(file.nsid));
         Ok(self.shared.iommu.window(self.guard, pasid, file.window.0, device, Access::READ)?)
@@ -213,7 +205,9 @@ impl<'g> Turn<'g> {
             result.take(room)?.view.prefetch_for_write(64);
         }
         run.expect_reads();
-        self.announce(run, window.get().mapping.table(self.guard).get());
+        let mut located = Located::new();
+        self.locate(run, &window.get().mapping.table(self.guard), &mut located);
+        located.iter().for_each(|blocks| blocks.prefetch(1));
         Ok(())
     }
 
@@ -249,70 +243,5 @@ impl Run {
 
     fn fail(&mut self, failure: impl Into<Failure>) {
         self.ended = Some(Err(ending(failure)));
-    }
-}
-
-impl Engine {
-    /// Gives a lane's chains their turn.
-    #[inline(never)]
-    pub fn run_chains(&mut self, turn: Turn<'_>, lane: &mut Lane, work: &mut Work) {
-        if lane.is_closing() {
-            let mut runnable = std::mem::take(&mut lane.chains.runnable);
-            let doomed = runnable.iter_mut().filter(|run| lane.abandons(run.ticket));
-            doomed.for_each(|run| run.fail(wire::ABORTED));
-            lane.chains.runnable = runnable;
-        }
-        let mut spent = 0;
-        while spent < TURN_COST
-            && let Some(mut run) = lane.chains.runnable.pop_front()
-        {
-            spent += HOP_COST;
-            if run.ended.is_none() {
-                match self.hop(turn, &mut run, lane.chains.waiting.vacant_key()) {
-                    Ok(Fetched::All) => spent += run.chain.cost(),
-                    Ok(Fetched::NotYet) => {}
-                    Ok(Fetched::NeedsKernel(window)) => {
-                        let (poller, client) = (self.mailbox.clone(), turn.client.clone());
-                        turn.shared.workers.submit(KernelHops { run, window, poller, client });
-                        self.jobs += 1;
-                        continue;
-                    }
-                    Err(failure) => run.fail(failure),
-                }
-            }
-            if run.in_flight > 0 {
-                lane.chains.waiting.insert(run);
-            } else if let Some(ended) = run.ended {
-                let counters = &turn.client.counters[self.index];
-                if run.used_kernel {
-                    counters.add_kernel()
-                } else {
-                    counters.add_direct()
-                }
-                work.bytes += run.bytes as usize;
-                match turn.window(run.file).map(|window| &window.get().file.meter) {
-                    Ok(meter) if run.used_kernel => meter.count_kernel(Kind::Read, run.bytes),
-                    Ok(meter) => meter.count_direct(self.index, Kind::Read, run.bytes),
-                    Err(_) => {}
-                }
-                lane.post(run.ticket, ended.err().unwrap_or_else(|| turn.deliver(&run)));
-                lane.chains.spare.push(run);
-            } else {
-                lane.chains.runnable.push_back(run);
-            }
-        }
-        work.chain_ns = spent / COST_PER_NS;
-    }
-
-    /// Takes one hop, if its reads can be had now. `key` is where the chain would wait.
-    #[inline]
-    fn hop(&mut self, turn: Turn<'_>, run: &mut Run, key: usize) -> Result<Fetched, Failure> {
-        let window = turn.window(run.file)?;
-        let table = window.get().mapping.table(turn.guard);
-        let fetched = self.fetch(turn, run, key, window, table)?;
-        if matches!(fetched, Fetched::All) && run.step() {
-            turn.announce(run, &table);
-        }
-        Ok(fetched)
     }
 }

@@ -1,10 +1,11 @@
 //! A hop's reads, on the direct route.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use arrayvec::ArrayVec;
 use byway_bpf_chains::chain::{MAX_READ_BYTES, MAX_READS, Read};
-use byway_iommu_model::{DeviceId, Seen, Table};
+use byway_iommu_model::{BlockRange, DeviceId, Seen, Table};
 use byway_nvme::memory::View;
 use byway_nvme::spec::PAGE;
 use rustix::io::Errno;
@@ -19,8 +20,11 @@ use crate::poller::engine::{Admitted, Engine, Step};
 use crate::request::{Op, Request};
 use crate::{Client, Medium};
 
-/// How much of each read to ask for ahead.
-const PREFETCH: usize = 2048;
+/// A modelled read that is due this soon is not worth a round of the poller.
+const IMMINENT: Duration = Duration::from_nanos(300);
+
+/// The blocks of a hop's first reads, for as many as are each one piece of the memory medium.
+pub type Located<'g> = ArrayVec<View<'g>, MAX_READS>;
 
 /// How far a hop's reads have got.
 pub enum Fetched {
@@ -43,20 +47,22 @@ impl Ticket {
     }
 }
 
-impl Turn<'_> {
-    /// Gets the memory medium ready for a hop's reads, which come on the chain's next turn.
+impl<'g> Turn<'g> {
+    /// Translates a hop's reads ahead of their copying, and books them with the timing model.
     #[inline]
-    pub(super) fn announce(self, run: &mut Run, table: &Table) {
+    pub(super) fn locate(self, run: &mut Run, table: &Table, located: &mut Located<'g>) {
         let Some(Medium::Memory(medium)) = self.shared.medium(DeviceId(run.file.nsid)) else {
             return;
         };
         let model = self.shared.timing.as_ref().map(|model| (model, Instant::now()));
-        for read in run.chain.reads() {
-            let direct = table.translate(read.offset..read.offset + read.len, false, |range| {
-                let blocks = range.address.and_then(|at| medium.view().get(at as usize, range.len));
-                blocks.inspect(|blocks| blocks.prefetch(PREFETCH));
-            });
-            if let (Some((model, now)), Some(_)) = (model, direct) {
+        for (index, read) in run.chain.reads().iter().enumerate() {
+            let mut last = BlockRange { address: None, len: 0 };
+            let range = read.offset..read.offset + read.len;
+            let Some(len) = table.translate(range, false, |range| last = range) else { continue };
+            if last.len == len && located.len() == index {
+                located.extend(last.address.and_then(|at| medium.view().get(at as usize, len)));
+            }
+            if let Some((model, now)) = model {
                 run.due = run.due.max(Some(model.book(now, false, read.len)));
             }
         }
@@ -65,7 +71,7 @@ impl Turn<'_> {
 
 impl Engine {
     /// Starts every read of the hop that can be started.
-    #[inline]
+    #[inline(never)]
     pub(super) fn fetch<'g>(
         &mut self,
         turn: Turn<'g>,
@@ -114,10 +120,8 @@ impl Engine {
             Fetched::NotYet
         } else if run.unstarted != 0 {
             Fetched::NeedsKernel(window.pin())
-        } else if run.due.is_some_and(|due| Instant::now() < due) {
-            Fetched::NotYet
         } else {
-            Fetched::All
+            run.when_due()
         })
     }
 }
@@ -144,6 +148,30 @@ fn copy(
 }
 
 impl Run {
+    /// Serves the reads that were located in this turn.
+    #[inline]
+    pub(super) fn copy_located(&mut self, located: &mut Located<'_>) {
+        for (index, blocks) in located.iter().enumerate() {
+            blocks.copy_to(&mut self.chain.buffer(index)[..blocks.len()]);
+            self.chain.filled(index, blocks.len());
+        }
+        self.unstarted &= !0 << located.len();
+        located.clear();
+    }
+
+    /// Whether a hop whose reads are all in has also had its modelled time.
+    #[inline]
+    pub(super) fn when_due(&self) -> Fetched {
+        let Some(due) = self.due else { return Fetched::All };
+        loop {
+            match due.checked_duration_since(Instant::now()) {
+                None => return Fetched::All,
+                Some(wait) if wait > IMMINENT => return Fetched::NotYet,
+                Some(_) => {}
+            }
+        }
+    }
+
     /// The indexes of the reads that have not started.
     #[inline]
     pub(super) fn unstarted(&self) -> impl Iterator<Item = usize> + use<> {
