@@ -83,7 +83,7 @@ impl Daemon {
             Gate::start().map_err(kernel("fanotify permission events"))?,
             Keeper::new().map_err(kernel("inotify"))?,
             Watchdog::new().map_err(kernel("the lease watchdog"))?,
-Losses::new().map_err(kernel("shared memory"))?,
+            Losses::new().map_err(kernel("shared memory"))?,
         );
         let guards =
             dirs.iter().filter_map(|dir| Some((dir.volume.id, dir.volume.guard.as_ref()?)));

@@ -23,19 +23,25 @@ pub struct Files {
     pub gate: Gate,
     pub keeper: Keeper,
     pub chores: Chores,
-pub losses: Losses,
+    pub losses: Losses,
     pub watchdog: Arc<Watchdog>,
     by_inode: Mutex<HashMap<Inode, Arc<OwnedFile>>>,
 }
 
 impl Files {
-    pub fn new(device: Device, gate: Gate, keeper: Keeper, watchdog: Arc<Watchdog>, losses: Losses) -> Arc<Self> {
+    pub fn new(
+        device: Device,
+        gate: Gate,
+        keeper: Keeper,
+        watchdog: Arc<Watchdog>,
+        losses: Losses,
+    ) -> Arc<Self> {
         Arc::new(Self {
             device,
             gate,
             keeper,
             chores: Chores::default(),
-losses,
+            losses,
             watchdog,
             by_inode: Mutex::default(),
         })

@@ -136,10 +136,10 @@ impl Session {
     fn answer(&self, shared: &Arc<Shared>, request: Request, fds: &[OwnedFd]) -> Answer {
         let reply = match request {
             Request::Hello(_) => {
-let devices = shared.dirs.iter().map(|dir| dir.volume.device).collect();
-let losses = shared.files.losses.as_fd().try_clone_to_owned()?;
-return Ok((Reply::Welcome { devices }, vec![losses]));
-}
+                let devices = shared.dirs.iter().map(|dir| dir.volume.device).collect();
+                let losses = shared.files.losses.as_fd().try_clone_to_owned()?;
+                return Ok((Reply::Welcome { devices }, vec![losses]));
+            }
             Request::Controller => {
                 return Ok((Reply::Done, self.start_controller(shared)?));
             }
@@ -161,11 +161,11 @@ return Ok((Reply::Welcome { devices }, vec![losses]));
             Request::Reopen(window) => {
                 let (file, flags) = self.file(window)?;
                 // Our own descriptor would lead the client onto our mount, and past its own mount's flags.
-let theirs = fds.first().ok_or(Errno::BADF)?.as_fd();
-if admit::identify(theirs, "")?.1 != file.inode {
-return Err(Refusal::new(Errno::BADF, "the descriptor is of another file"));
-}
-return Ok((Reply::Done, vec![reopen(theirs, flags)?]));
+                let theirs = fds.first().ok_or(Errno::BADF)?.as_fd();
+                if admit::identify(theirs, "")?.1 != file.inode {
+                    return Err(Refusal::new(Errno::BADF, "the descriptor is of another file"));
+                }
+                return Ok((Reply::Done, vec![reopen(theirs, flags)?]));
             }
             Request::Close(window) => {
                 let open = self.opens.lock().remove(&window).ok_or_else(no_such_window)?;

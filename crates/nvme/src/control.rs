@@ -41,7 +41,7 @@ pub enum Request {
     /// Tries for the direct route, and asks how that went. Answered by [`Reply::Route`].
     Route(WindowId),
     /// Carries any descriptor of the file, and asks for a new description on the same mount, with
-/// the access that was proved. [`Reply::Done`] carries that.
+    /// the access that was proved. [`Reply::Done`] carries that.
     Reopen(WindowId),
     /// Withdraws a window.
     Close(WindowId),

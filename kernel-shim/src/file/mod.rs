@@ -185,8 +185,6 @@ impl OwnedFile {
         self.files.forget(self.inode);
     }
 
-    
-
     pub fn status(&self) -> Option<FileStatus> {
         let life = self.state.read();
         let state = life.open()?;
