@@ -38,6 +38,7 @@ pub trait Exchange {
 }
 
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "there is one for each queue, mostly open")]
 pub enum Link {
     Opening,
     Open(Channel),
