@@ -18,9 +18,13 @@ pub struct Plan {
 impl Plan {
     fn matches(&self, filter: &str) -> bool {
         let has = |text: &str, part: &str| text.split('/').any(|p| p.eq_ignore_ascii_case(part));
-        let group = self.name.split('/').next().unwrap_or_default();
+        let group = self.group();
         let all_parts = filter.split('/').all(|part| part.is_empty() || has(&self.name, part));
         all_parts && (!self.is_extra || has(filter, group))
+    }
+
+    fn group(&self) -> &str {
+        self.name.split('/').next().unwrap_or_default()
     }
 }
 
@@ -66,7 +70,16 @@ impl Suite {
         if filters.is_empty() {
             filters.push("");
         }
-        plans.retain(|plan| filters.iter().any(|filter| plan.matches(filter)));
+        // A filter that starts with a group's name keeps to that group.
+        let groups: Vec<String> = plans.iter().map(|plan| plan.group().to_owned()).collect();
+        let keeps_to = |filter: &str, plan: &Plan| {
+            let first = filter.split('/').next().unwrap_or_default();
+            first.eq_ignore_ascii_case(plan.group())
+                || !groups.iter().any(|group| first.eq_ignore_ascii_case(group))
+        };
+        plans.retain(|plan| {
+            filters.iter().any(|filter| plan.matches(filter) && keeps_to(filter, plan))
+        });
         Ok(plans)
     }
 }

@@ -44,7 +44,7 @@ pub fn run(args: Args) -> Result<()> {
             Ok(window) if out.is_terminal() && window.ws_row > 1 => {
                 lines.truncate(usize::from(window.ws_row) - 1);
                 // Home, clear, and cut long lines off until the report is out.
-                write!(out, "\x1b[H\x1b[J\x1b[?7l{}\x1b[?7h\n", lines.join("\n"))?;
+                writeln!(out, "\x1b[H\x1b[J\x1b[?7l{}\x1b[?7h", lines.join("\n"))?;
             }
             _ => say!("{}\n", lines.join("\n"))?,
         }
