@@ -21,8 +21,7 @@ pub struct Config {
     pub pollers: NonZeroUsize,
     /// The CPUs to pin them to, one each and round again. They are not pinned by default.
     pub poller_cpus: Vec<usize>,
-    /// Their nice value, by default the caller's. Below that, a busy poller starves the clients
-    /// and the daemon's own threads that share its core.
+    /// Their nice value, -20 by default: every client waits while a poller is off its core.
     pub poller_nice: i32,
     /// What a user that is not among the tenants may hold.
     pub limits: Limits,
@@ -41,7 +40,7 @@ impl Config {
             socket_mode: 0o666,
             pollers: NonZeroUsize::MIN,
             poller_cpus: Vec::new(),
-            poller_nice: rustix::process::getpriority_process(None).unwrap_or(0),
+            poller_nice: -20,
             limits: Limits::default(),
             tenants: Vec::new(),
             timing: None,

@@ -2,11 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use byway_nvme::memory::{SharedMemory, View};
 use byway_nvme::spec::{Command, Completion};
+use byway_nvme::spin::Courtesy;
 use byway_nvme::vendor::APPEND_STARTED;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::io::Errno;
@@ -22,6 +24,8 @@ use crate::{Client, FileOp, Namespaces, Served, spawn_vital};
 const MAX_THREADS: usize = 512;
 /// Threads that one client's commands may occupy, so that its slow syncs delay no one else.
 const THREADS_PER_CLIENT: usize = 16;
+/// How long a thread looks out for the next job, which is about what waking it would cost.
+const LINGER: Duration = Duration::from_micros(30);
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 
 /// Something that may block, done for a client.
@@ -160,6 +164,8 @@ pub struct Backlog {
 pub struct Workers {
     state: Mutex<Pool>,
     work: Condvar,
+    /// Counts jobs, for the thread that lingers to watch without the lock.
+    submitted: AtomicUsize,
 }
 
 #[derive(Debug, Default)]
@@ -167,6 +173,8 @@ struct Pool {
     jobs: VecDeque<Box<dyn Work>>,
     threads: usize,
     busy: usize,
+    /// Whether a thread is looking out for the next job, and so needs no waking.
+    lingering: bool,
     stopping: bool,
 }
 
@@ -190,8 +198,14 @@ impl Workers {
         }
         backlog.admitted += 1;
         drop(backlog);
-        self.state.lock().jobs.push_back(job);
-        self.work.notify_one();
+        let mut pool = self.state.lock();
+        pool.jobs.push_back(job);
+        let is_expected = pool.lingering && pool.jobs.len() == 1;
+        drop(pool);
+        self.submitted.fetch_add(1, SeqCst);
+        if !is_expected {
+            self.work.notify_one();
+        }
     }
 
     fn add_thread(self: &Arc<Self>, pool: &mut MutexGuard<'_, Pool>) -> std::io::Result<()> {
@@ -202,8 +216,24 @@ impl Workers {
         spawned.map(drop).inspect_err(|_| pool.threads -= 1)
     }
 
+    /// Stays awake for a moment, unless another thread does. The caller then looks for a job.
+    fn linger(&self, pool: &mut MutexGuard<'_, Pool>, courtesy: &mut Courtesy) {
+        if pool.lingering || !pool.jobs.is_empty() {
+            return;
+        }
+        pool.lingering = true;
+        let (seen, start) = (self.submitted.load(SeqCst), Instant::now());
+        MutexGuard::unlocked(pool, || {
+            while self.submitted.load(SeqCst) == seen
+                && start.elapsed() < LINGER
+                && courtesy.give_way(Instant::now())
+            {}
+        });
+        pool.lingering = false;
+    }
+
     fn serve(self: Arc<Self>) {
-        let mut pool = self.state.lock();
+        let (mut pool, mut courtesy) = (self.state.lock(), Courtesy::default());
         while !pool.stopping {
             let Some(job) = pool.jobs.pop_front() else {
                 if pool.threads - pool.busy <= 2 {
@@ -230,6 +260,7 @@ impl Workers {
             });
             pool.jobs.extend(next);
             pool.busy -= 1;
+            self.linger(&mut pool, &mut courtesy);
         }
         pool.threads -= 1;
     }

@@ -37,7 +37,7 @@ pub struct Settings {
     /// Pin the pollers to these CPUs, one each, such as 2,4-7 [default: not pinned]
     #[arg(long, value_name = "CPUS")]
     pin: Option<Cpus>,
-    /// The pollers' nice value, from -20 to 19 [default: the daemon's]
+    /// The pollers' nice value, from -20 to 19 [default: -20]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     poller_nice: Option<Nice>,
     /// A user or a socket with settings of its own, such as `user=db,weight=4` or
