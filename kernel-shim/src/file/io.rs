@@ -14,7 +14,8 @@ use super::direct::{Direct, SETTLE_AFTER};
 use super::{Life, OwnedFile, State};
 use crate::credentials::Credentials;
 
-/// From this size, growing a file is quicker with `O_DIRECT` than through the cache.
+/// From this size, a file in RAM grows quickest with `O_DIRECT`. One on a disk does through the
+/// cache, with writeback started at once so that the disk works while the next write is prepared.
 const LARGE_WRITE: usize = 128 << 10;
 /// Preallocation lets go of the lock after each piece of this size.
 const ZEROS: usize = 4 << 20;
@@ -190,14 +191,20 @@ impl ClientFile {
         if written > 0 {
             direct.size = direct.size.max(offset + written as u64);
         }
+        if written >= LARGE_WRITE {
+            // An error comes again when the range is settled or synced.
+            let _ = crate::sys::fs::start_write_back(fd, offset, written as u64);
+        }
         Ok(written)
     }
 
     /// Whether a write can use `O_DIRECT`, and neither frees a block nor has the kernel zero one.
     fn bypasses_cache(&self, direct: &Direct, range: &Range<u64>, data: View<'_>) -> bool {
         let unit = self.file.volume.unit;
-        let fits =
-            range.end <= direct.size || (range.start <= direct.size && data.len() >= LARGE_WRITE);
+        let fits = range.end <= direct.size
+            || (range.start <= direct.size
+                && data.len() >= LARGE_WRITE
+                && self.file.volume.is_in_memory());
         let runs = std::iter::successors(
             Some((range.start, direct.table.extents.at(range.start))),
             |(at, run)| {

@@ -40,6 +40,20 @@ pub fn write_back(file: BorrowedFd<'_>, offset: u64, len: u64) -> Result<()> {
         .map(drop)
 }
 
+/// Starts writing dirty pages to their blocks, and neither waits for them nor takes their errors.
+pub fn start_write_back(file: BorrowedFd<'_>, offset: u64, len: u64) -> Result<()> {
+    // SAFETY: it takes only integers.
+    check(unsafe {
+        libc::sync_file_range(
+            file.as_raw_fd(),
+            offset as i64,
+            len as i64,
+            libc::SYNC_FILE_RANGE_WRITE,
+        )
+    })
+    .map(drop)
+}
+
 /// An `O_PATH` descriptor for the same inode as `file`, but on the mount of `mount`.
 pub fn on_mount(file: BorrowedFd<'_>, mount: BorrowedFd<'_>) -> Result<OwnedFd> {
     #[repr(C)]
