@@ -36,8 +36,12 @@ pub(crate) fn round_trip() -> Option<f64> {
             pong.await_value(number + 1);
         };
         trip(0);
-        let start = Instant::now();
-        (1..=TRIPS).for_each(trip);
-        Some(start.elapsed().as_secs_f64() * 1e9 / TRIPS as f64)
+        // The median of several stretches, since one may include a whole time slice of waiting.
+        let stretch = |first| {
+            let start = Instant::now();
+            (first..first + TRIPS / 10).for_each(trip);
+            start.elapsed().as_secs_f64() * 1e9 / (TRIPS / 10) as f64
+        };
+        Some(crate::median((0..10).map(|number| stretch(1 + number * (TRIPS / 10))).collect()))
     })
 }

@@ -219,7 +219,7 @@ enum Add {
 }
 
 fn plain(cell: Cell, site: &Site, load: Load, size: u64) -> Result<Cell> {
-    let disk = Served::new(site, &make(site, "plain", Format::Raw, false, size, false)?, None)?;
+    let disk = Served::new(site, &make(site, "reference", Format::Raw, false, size, false)?, None)?;
     random(cell, Add::Reference, "a plain disk", vec![disk], load, size)
 }
 

@@ -27,6 +27,8 @@ const LEAST_SCORE: u64 = 2048;
 const BYTES_PER_POINT: u64 = 16 << 10;
 /// Byway copies twice, so beyond this length the page cache is faster.
 const SHORT: usize = 8 << 10;
+/// A write that grows a moved file loses about as much time as this many short calls gain.
+const GROWTH_PENALTY: u32 = 128;
 /// A smaller file stays in the CPU's caches, which another core cannot match.
 const SMALL_FILE: u64 = 4 << 20;
 /// At fewer calls a second the daemon's poller falls asleep between them.
@@ -65,6 +67,8 @@ pub struct Usage {
     allowance_ns: AtomicU32,
     /// Where the last transfer ended.
     end: AtomicU64,
+    /// How large the file is, as far as this descriptor knows; zero before the first look.
+    size: AtomicU64,
     /// How large the file was, if it has `O_DIRECT`.
     uncached_size: AtomicU64,
     /// What the moved file's timed calls have lost, less what they have gained since.
@@ -84,6 +88,7 @@ impl Usage {
             native_ns: AtomicU32::new(0),
             allowance_ns: AtomicU32::new(0),
             end: AtomicU64::new(0),
+            size: AtomicU64::new(0),
             uncached_size: AtomicU64::new(0),
             loss_ns: AtomicU64::new(0),
             most_loss_ns: AtomicU64::new(0),
@@ -97,6 +102,7 @@ impl Usage {
         for field in [&self.calls, &self.score, &self.native_ns] {
             field.store(0, Relaxed);
         }
+        self.size.store(0, Relaxed);
         self.uncached_size.store(0, Relaxed);
         self.setbacks.store(0, Relaxed);
         self.due.store(if process::is_eager() { 1 } else { FIRST_LOOK }, Relaxed);
@@ -129,11 +135,18 @@ impl Usage {
         let end = offset.map_or(u64::MAX, |offset| offset + len as u64);
         self.end.store(end, Relaxed);
         self.has_sought.store(false, Relaxed);
+        let size = self.size.load(Relaxed);
+        let grows = is_write && offset.is_some() && size != 0 && end > size;
+        if grows {
+            self.size.store(end, Relaxed);
+        }
         let gains = match self.uncached_size.load(Relaxed) {
-            0 => is_random && len <= SHORT,
+            0 => is_random && len <= SHORT && !grows,
             size => !is_write || end <= size,
         };
-        let (score, penalty) = (self.score.load(Relaxed), 2 + (len / SHORT) as u32);
+        let is_cached = self.uncached_size.load(Relaxed) == 0;
+        let penalty = if grows && is_cached { GROWTH_PENALTY } else { 2 + (len / SHORT) as u32 };
+        let score = self.score.load(Relaxed);
         let score = if gains { score.saturating_add(1) } else { score.saturating_sub(penalty) };
         self.score.store(score, Relaxed);
         let calls = self.calls.load(Relaxed).wrapping_add(1);
@@ -243,6 +256,7 @@ pub fn consider(process: &mut Process, fd: RawFd, slot: &'static Slot) {
     }
     let Some(facts) = moves::examine(process, fd, slot) else { return };
     let (usage, is_uncached) = (&slot.usage, facts.flags.contains(OFlags::DIRECT));
+    usage.size.store(facts.size, Relaxed);
     usage.uncached_size.store(if is_uncached { facts.size } else { 0 }, Relaxed);
     let is_cold = usage.native_ns.load(Relaxed) > COLD_NS;
     let cached = if is_cold { COLD_SCORE } else { LEAST_SCORE.max(facts.size / BYTES_PER_POINT) };
