@@ -53,7 +53,9 @@ pub fn hold(Hold { address, timeout }: Hold) -> Result<()> {
     // and asks to be the last that is killed for memory.
     let _ = rustix::process::setsid();
     let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    // Not `init`, which in some builds would add the libraries' own chatter to the drive's log.
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr);
+    tracing::subscriber::set_global_default(log.finish())?;
     let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM])?;
     let holder = byway_nvme_emu::pci::Holder::start(&address.to_string(), timeout)
         .inspect_err(|error| drop(say!("{error}")))?;
