@@ -4,6 +4,8 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
 const TRIPS: u64 = 1000;
 
 /// Alone in its pair of cache lines.
@@ -22,26 +24,35 @@ impl Flag {
 
 /// The nanoseconds of a round trip just now; `None` with one core.
 pub(crate) fn round_trip() -> Option<f64> {
-    std::thread::available_parallelism().ok().filter(|cores| cores.get() > 1)?;
+    // Pinned, or the scheduler may leave both on one core for as long as this takes.
+    let allowed = sched_getaffinity(None).ok()?;
+    let mut cores = (0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core));
+    let (first, second) = (cores.next()?, cores.next()?);
+    let pin = |core: usize| {
+        let mut only = CpuSet::new();
+        only.set(core);
+        sched_setaffinity(None, &only).ok()
+    };
     let (ping, pong) = (Flag::default(), Flag::default());
+    let trip = |number| {
+        ping.0.store(number + 1, Ordering::Relaxed);
+        pong.await_value(number + 1);
+    };
     std::thread::scope(|scope| {
         scope.spawn(|| {
+            pin(first);
             for trip in 0..=TRIPS {
                 ping.await_value(trip + 1);
                 pong.0.store(trip + 1, Ordering::Relaxed);
             }
         });
-        let trip = |number| {
-            ping.0.store(number + 1, Ordering::Relaxed);
-            pong.await_value(number + 1);
-        };
-        trip(0);
-        // The median of several stretches, since one may include a whole time slice of waiting.
-        let stretch = |first| {
+        let timer = scope.spawn(|| {
+            pin(second);
+            trip(0);
             let start = Instant::now();
-            (first..first + TRIPS / 10).for_each(trip);
-            start.elapsed().as_secs_f64() * 1e9 / (TRIPS / 10) as f64
-        };
-        Some(crate::median((0..10).map(|number| stretch(1 + number * (TRIPS / 10))).collect()))
+            (1..=TRIPS).for_each(trip);
+            start.elapsed().as_secs_f64() * 1e9 / TRIPS as f64
+        });
+        timer.join().ok()
     })
 }
