@@ -27,7 +27,7 @@ mod volume;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use byway_benches::interrupt::Interrupted;
+use byway_benches::interrupt;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
@@ -102,7 +102,8 @@ fn main() -> ExitCode {
     if kind == Some(io::ErrorKind::BrokenPipe) && error.chain().count() == 1 {
         return ExitCode::from(141);
     }
-    fail(if error.is::<Interrupted>() { 130 } else { 1 }, &format!("{error:#}"))
+    // Ctrl-C can also kill a child that is just being started, which shows as some other error.
+    fail(if interrupt::check().is_err() { 130 } else { 1 }, &format!("{error:#}"))
 }
 
 fn fail(status: u8, message: &str) -> ExitCode {
