@@ -17,9 +17,10 @@ const ROLE_VARIABLE: &str = "BYWAY_BENCH_ROLE";
 /// A role's name, and its `main`, which takes the arguments given to [`Child::spawn`].
 pub type Role = (&'static str, fn(&[OsString]) -> Result<()>);
 
-/// In a process that [`Child::spawn`] started, plays its role and exits. Otherwise does nothing.
+/// In a process that [`Child::spawn`] or a daemon started, plays its role and exits.
 /// `own_roles` are the program's, beside those of the benchmarks.
 pub fn play_role_if_asked(own_roles: &[Role]) {
+    byway_kernel_shim::be_gate_if_asked();
     let Some(name) = std::env::var_os(ROLE_VARIABLE) else { return };
     let args: Vec<OsString> = std::env::args_os().skip(1).collect();
     let role =

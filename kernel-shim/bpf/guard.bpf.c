@@ -64,6 +64,18 @@ int byway_guard(unsigned long long *arguments)
 	return inode_storage_get(&published, inode, 0, 0) ? -ETXTBSY : 0;
 }
 
+// Arguments: the file, and the verdict so far.
+SEC("lsm/file_truncate")
+int byway_truncate(unsigned long long *arguments)
+{
+	struct file *file = (struct file *)arguments[0];
+	int verdict = arguments[1];
+
+	if (verdict || file->f_mode & (FMODE_READ | FMODE_WRITE))
+		return verdict;
+	return inode_storage_get(&published, file->f_inode, 0, 0) ? -ETXTBSY : 0;
+}
+
 // Writes a byte for each thread whose current system call may be ioctl(_, FIDEDUPERANGE).
 SEC("iter/task")
 int byway_dedupers(struct bpf_iter__task *context)

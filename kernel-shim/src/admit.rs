@@ -4,11 +4,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use byway_iommu_model::Access;
 use byway_nvme::control::Reason;
+use byway_nvme::descriptor::proc_path;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
 
 use crate::error::Refusal;
-use crate::file::{Inode, proc_path};
+use crate::file::Inode;
 use crate::served::ServedDir;
 
 /// A file that a client has shown that it may use.

@@ -64,7 +64,8 @@ pub struct Daemon {
 
 impl Daemon {
     /// Starts the daemon's threads, and returns once it is listening. It raises the process's limit
-    /// on descriptors as far as it goes, since it keeps one for each open file.
+    /// on descriptors as far as it goes, since it keeps one for each open file. The program's `main`
+    /// must begin with [`be_gate_if_asked`](crate::be_gate_if_asked).
     pub fn start(config: Config) -> Result<Self, StartError> {
         let kernel = |what: &'static str| move |error: io::Error| StartError::Kernel(what, error);
         if !rustix::process::geteuid().is_root() {

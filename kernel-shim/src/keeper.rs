@@ -1,20 +1,21 @@
 //! The thread that hears what others do to owned files: lease breaks, closes and changes of mode.
 //! It never waits for a file, so no file can hold up news of another.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 
+use byway_nvme::descriptor::proc_path;
 use byway_nvme_emu::spawn_vital;
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::thread::Pid;
 
-use crate::file::{OwnedFile, proc_path};
+use crate::file::OwnedFile;
 use crate::files::Files;
 use crate::sys::fanotify::Changes;
 use crate::sys::lease::{self, Break, Breaks};
@@ -85,8 +86,8 @@ impl Keeper {
 
     /// Reports any change that another process makes to the leased file, until its release.
     ///
-    /// The lease lets one through. An open with access mode 3 and `O_TRUNC` looks for a lease, and
-    /// only then counts as a writer and truncates; in between, a new lease is granted.
+    /// The lease lets one through, unless the guard is active. An open with access mode 3 and
+    /// `O_TRUNC` looks for a lease, and only then counts as a writer and truncates.
     pub fn report_changes(&self, fd: BorrowedFd<'_>) -> rustix::io::Result<()> {
         self.changes.set_mark(fd, true)
     }
@@ -132,6 +133,7 @@ impl Keeper {
                     &self.changes,
                     if had_changes { PollFlags::empty() } else { PollFlags::IN },
                 ),
+                PollFd::new(&files.gate, PollFlags::IN),
             ];
             let revoking = files.watchdog.has_revocations();
             let _ = poll(
@@ -140,17 +142,20 @@ impl Keeper {
             );
             if !fds[0].revents().is_empty() {
                 return;
-            } else if revoking {
+            }
+            assert!(fds[4].revents().is_empty(), "the gate has died, so outsiders would hang");
+            if revoking {
                 files.gate.unblock();
             }
+            let mut changed = HashSet::new();
             had_changes = (had_changes || !fds[3].revents().is_empty())
-                && self.changes.drain(|number| {
-                    let leased = select(&self.leases, None);
-                    leased
-                        .iter()
-                        .filter(|file| file.inode.number as u32 == number)
-                        .for_each(OwnedFile::on_foreign_change);
-                });
+                && self.changes.drain(|number| _ = changed.insert(number));
+            if !changed.is_empty() {
+                let leased = select(&self.leases, None);
+                let concerned =
+                    leased.iter().filter(|file| changed.contains(&(file.inode.number as u32)));
+                concerned.for_each(OwnedFile::on_foreign_change);
+            }
             while let Some(signal) = breaks.next() {
                 let fd = if let Break::Of(fd) = signal { Some(fd) } else { None };
                 select(&self.leases, fd).iter().for_each(OwnedFile::on_lease_break);

@@ -7,7 +7,7 @@
 //! | Thread | Job | May wait for |
 //! |---|---|---|
 //! | two for each client | its control requests; its controller | that client, the file system |
-//! | gate | answers outsiders' opens | a lease's release |
+//! | gate, in its own process | answers outsiders' opens | a lease's release |
 //! | keeper | hears of lease breaks, closes and mode changes | nothing |
 //! | chores | bring files back to the direct route | the file system |
 //! | watchdog | puts off the process's death while all is well | nothing |
@@ -41,6 +41,7 @@ pub use byway_nvme_emu::Timing;
 pub use config::{Config, Limits};
 pub use daemon::Daemon;
 pub use error::StartError;
+pub use gate::be_gate_if_asked;
 pub use guard::Guard;
 pub use status::Observer;
 pub use tenant::{Members, TenantConfig};

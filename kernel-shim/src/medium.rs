@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use byway_nvme::descriptor::reopen;
 use byway_nvme::memory::SharedMemory;
 use byway_nvme_emu::{Medium, Shortcut};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags, fstat, major, minor};
@@ -90,13 +91,12 @@ fn under_loop_device(device: &OwnedFd, sysfs: &Path, block_size: u64) -> Option<
     }
     let start = info.offset + partition_start.unwrap_or(0) * LOOP_SECTOR;
     if rustix::fs::fstatfs(&found).ok()?.f_type == libc::TMPFS_MAGIC {
-        let image = crate::file::reopen(found.as_fd(), OFlags::RDWR).ok()?;
+        let image = reopen(found.as_fd(), OFlags::RDWR).ok()?;
         return Medium::memory(image, start, (number(&sysfs.join("size"))? * LOOP_SECTOR) as usize)
             .ok();
     }
-    let fd = crate::file::reopen(found.as_fd(), OFlags::RDWR | OFlags::DIRECT)
-        .ok()
-        .filter(|_| info.is_direct())?;
+    let fd =
+        reopen(found.as_fd(), OFlags::RDWR | OFlags::DIRECT).ok().filter(|_| info.is_direct())?;
     let status = rustix::fs::statx(&fd, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok()?;
     // FUSE and NFS state no alignment, but the loop device's own sectors must suit them.
     let align = u64::from(match status.stx_dio_offset_align {

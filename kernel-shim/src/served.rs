@@ -24,7 +24,9 @@ pub struct Volume {
     pub medium: Result<&'static str, String>,
     /// The larger of its block size and the page size.
     pub unit: u64,
-    /// Present on XFS with reflink, whose blocks a lease alone does not pin.
+    /// Whether it is XFS with reflink, whose blocks a lease alone does not pin.
+    pub reflink: bool,
+    /// Present wherever this build and kernel have it.
     pub guard: Option<Arc<Guard>>,
     /// The length of its memory medium, if it has one.
     mapped_len: Option<u64>,
@@ -53,14 +55,16 @@ impl Volume {
     fn probe(
         dir: &OwnedFd,
         device: u64,
-        others: &[ServedDir],
+        guard: &io::Result<Arc<Guard>>,
         media: &mut Vec<Medium>,
     ) -> io::Result<Self> {
         let (file_system, options) = mount_of(dir)?;
         let block_size = rustix::fs::fstatvfs(dir)?.f_frsize;
         let reflink = file_system == "xfs" && crate::sys::fs::xfs_has_reflink(dir.as_fd())?;
-        let guard = reflink.then(|| guard(others)).transpose();
-        let medium = match refusal(&file_system, &options).or(guard.clone().err()) {
+        let unguarded = guard.as_ref().err().filter(|_| reflink).map(|error| {
+            format!("the volume is XFS with reflink, which needs the guard, and {error}")
+        });
+        let medium = match refusal(&file_system, &options).or(unguarded) {
             Some(reason) => Err(reason),
             None => crate::medium::open(dir, device, block_size)
                 .map_err(|error| format!("the volume's device cannot be used: {error}")),
@@ -76,7 +80,8 @@ impl Volume {
             } else {
                 None
             },
-            guard: guard.ok().flatten(),
+            reflink,
+            guard: guard.as_ref().ok().filter(|_| medium.is_ok()).cloned(),
             paused: AtomicBool::new(false),
         };
         media.extend(medium);
@@ -115,14 +120,6 @@ fn refusal(file_system: &str, options: &str) -> Option<String> {
     }
 }
 
-/// The guard, which is loaded for the first volume that needs it.
-fn guard(others: &[ServedDir]) -> Result<Arc<Guard>, String> {
-    let loaded = others.iter().find_map(|other| other.volume.guard.clone());
-    loaded.map_or_else(|| Guard::load().map(Arc::new), Ok).map_err(|error| {
-        format!("the volume is XFS with reflink, which needs the guard, and {error}")
-    })
-}
-
 /// A folder whose files may be direct.
 #[derive(Debug)]
 pub struct ServedDir {
@@ -135,8 +132,9 @@ pub struct ServedDir {
 /// Opens the folders, and a medium for each volume that can have one.
 pub fn open_all(paths: &[PathBuf]) -> Result<(Vec<ServedDir>, Vec<Medium>), StartError> {
     let (mut dirs, mut media) = (Vec::new(), Vec::new());
+    let guard = Guard::load().map(Arc::new);
     for path in paths {
-        let dir = open(path, &dirs, &mut media)
+        let dir = open(path, &dirs, &guard, &mut media)
             .map_err(|error| StartError::Folder(path.clone(), error))?;
         if let Err(reason) = &dir.volume.medium {
             tracing::warn!("files under {:?} will take the kernel route: {reason}", dir.path);
@@ -146,7 +144,12 @@ pub fn open_all(paths: &[PathBuf]) -> Result<(Vec<ServedDir>, Vec<Medium>), Star
     Ok((dirs, media))
 }
 
-fn open(path: &Path, others: &[ServedDir], media: &mut Vec<Medium>) -> io::Result<ServedDir> {
+fn open(
+    path: &Path,
+    others: &[ServedDir],
+    guard: &io::Result<Arc<Guard>>,
+    media: &mut Vec<Medium>,
+) -> io::Result<ServedDir> {
     let path = path.canonicalize()?;
     let fd = rustix::fs::open(
         &path,
@@ -156,7 +159,7 @@ fn open(path: &Path, others: &[ServedDir], media: &mut Vec<Medium>) -> io::Resul
     let device = rustix::fs::fstat(&fd)?.st_dev;
     let volume = match others.iter().find(|other| other.volume.device == device) {
         Some(other) => Arc::clone(&other.volume),
-        None => Arc::new(Volume::probe(&fd, device, others, media)?),
+        None => Arc::new(Volume::probe(&fd, device, guard, media)?),
     };
     Ok(ServedDir { path, fd, volume })
 }

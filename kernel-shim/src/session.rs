@@ -13,6 +13,7 @@ use std::sync::{Arc, OnceLock};
 
 use byway_iommu_model::{Access, Pasid};
 use byway_nvme::control::{self, Reason, Reply, Request, Route};
+use byway_nvme::descriptor::reopen;
 use byway_nvme::disk::Source;
 use byway_nvme::vendor::{Handle, WindowId};
 use byway_nvme_emu::{Claim, Client, Namespaces, OpCounts};
@@ -26,7 +27,7 @@ use self::running::Running;
 use crate::credentials::Credentials;
 use crate::daemon::Shared;
 use crate::error::Refusal;
-use crate::file::{ClientFile, Inode, OwnedFile, reopen};
+use crate::file::{ClientFile, Inode, OwnedFile};
 use crate::status::Viewer;
 use crate::tenant::Tenant;
 use crate::{admit, holders, status};

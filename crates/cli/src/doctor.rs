@@ -149,6 +149,6 @@ fn guard(socket: &Socket) -> Result<String> {
         return Ok(format!("active, for {:?}", volume.dir));
     }
     root().ok().context("not active; use sudo to try whether it would load")?;
-    byway_kernel_shim::Guard::load().context("not active, so XFS with reflink is not direct")?;
-    Ok("not active, but it loads; the daemon uses it for XFS with reflink".into())
+    byway_kernel_shim::Guard::load().context("not active, so XFS with reflink is not direct, and hostile users should not share a volume")?;
+    Ok("not active, but it loads, and the daemon will use it".into())
 }

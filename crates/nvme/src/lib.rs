@@ -5,6 +5,7 @@
 
 pub mod chain;
 pub mod control;
+pub mod descriptor;
 pub mod disk;
 pub mod host;
 pub mod losses;

@@ -2,14 +2,15 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
-use std::path::PathBuf;
+
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use byway::interpose::Link;
 use byway::{Reason, Route};
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, SeekFrom, StatxFlags};
+use byway_nvme::descriptor::{self, proc_path};
+use rustix::fs::{AtFlags, FileType, OFlags, SeekFrom, StatxFlags};
 use rustix::io::FdFlags;
 
 use crate::process::{self, Process};
@@ -60,10 +61,6 @@ pub fn identify(fd: RawFd) -> Option<Identity> {
     rustix::fs::fstat(borrow(fd)).ok().map(|status| (status.st_dev, status.st_ino))
 }
 
-fn proc_path(fd: RawFd) -> PathBuf {
-    format!("/proc/thread-self/fd/{fd}").into()
-}
-
 /// A descriptor that could move.
 pub struct Facts {
     pub file: Identity,
@@ -92,7 +89,7 @@ pub fn examine(process: &mut Process, fd: RawFd, slot: &Slot) -> Option<Facts> {
     let needs_name = process::ledger().is_some()
         || !(settings.include.is_empty() && settings.exclude.is_empty());
     let path = (needs_name && slot.identity() != Some(facts.file))
-        .then(|| std::fs::read_link(proc_path(fd)).unwrap_or_default());
+        .then(|| std::fs::read_link(proc_path(borrow(fd))).unwrap_or_default());
     slot.set_identity(facts.file);
     if let Some((ledger, path)) = process::ledger().zip(path.as_ref()) {
         slot.set_account(ledger.account(path));
@@ -211,7 +208,7 @@ fn hand_over(link: &Link, number: RawFd, slot: &Slot, file: Identity) -> Result<
         0
     };
     let position = rustix::fs::tell(fd).map_err(failed)?;
-    let path = rustix::fs::open(proc_path(number), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    let path = descriptor::reopen(fd, OFlags::PATH);
     let (path, window) = (path.map_err(failed)?, link.open(fd)?);
     if !sys::replace(number, path.as_fd(), closes_on_exec(number)) {
         let error = io::Error::last_os_error();

@@ -219,7 +219,7 @@ impl ClientFile {
             && data.as_ptr().addr().is_multiple_of(direct.memory_align)
             && !direct.table.withholds(range)
             // With reflink, XFS may move even an unshared block that lies near a shared one.
-            && runs.into_iter().all(|(_, run)| run.address.is_none() || self.file.volume.guard.is_none())
+            && runs.into_iter().all(|(_, run)| run.address.is_none() || !self.file.volume.reflink)
     }
 
     /// Runs a call that allocates, frees or moves the blocks of `range`.

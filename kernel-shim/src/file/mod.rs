@@ -6,16 +6,16 @@ mod direct;
 mod io;
 mod route;
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::PathBuf;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use byway_iommu_model::Mapping;
 use byway_nvme::control::{FileStatus, Reason};
+use byway_nvme::descriptor::{proc_path, reopen};
 use byway_nvme_emu::FileState;
 use parking_lot::{Mutex, RwLock};
-use rustix::fs::{Advice, Mode, OFlags};
+use rustix::fs::{Advice, OFlags};
 
 use self::direct::Direct;
 pub use self::io::ClientFile;
@@ -27,18 +27,6 @@ use crate::served::Volume;
 pub struct Inode {
     pub device: u64,
     pub number: u64,
-}
-
-/// The name by which a descriptor's file can be opened again, or its present name be read.
-pub fn proc_path(fd: BorrowedFd<'_>) -> PathBuf {
-    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
-}
-
-/// A new description of the file that `fd` names.
-pub fn reopen(fd: BorrowedFd<'_>, flags: OFlags) -> rustix::io::Result<OwnedFd> {
-    rustix::io::retry_on_intr(|| {
-        rustix::fs::open(proc_path(fd), flags | OFlags::CLOEXEC, Mode::empty())
-    })
 }
 
 /// The shim's side of one inode.

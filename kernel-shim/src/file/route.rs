@@ -102,10 +102,10 @@ impl OwnedFile {
         Ok(())
     }
 
-    /// Has the guard, on a volume that needs it, pin the blocks of the leased file.
+    /// Has the guard, if there is one, pin the blocks of the leased file.
     fn protect(&self, fd: BorrowedFd<'_>) -> Result<(), Reason> {
         let Some(guard) = &self.volume.guard else { return Ok(()) };
-        guard.protect(fd).map_err(|error| match error.kind() {
+        guard.protect(fd, self.volume.reflink).map_err(|error| match error.kind() {
             std::io::ErrorKind::ResourceBusy => unsupported("a deduplication may be under way"),
             _ => unsupported(format!("the file cannot be guarded: {error}")),
         })

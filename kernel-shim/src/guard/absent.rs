@@ -13,7 +13,7 @@ impl Guard {
         Err(io::Error::other("this build lacks the `guard` feature"))
     }
 
-    pub(crate) fn protect(&self, _: BorrowedFd<'_>) -> io::Result<()> {
+    pub(crate) fn protect(&self, _: BorrowedFd<'_>, _: bool) -> io::Result<()> {
         match *self {}
     }
 

@@ -17,6 +17,7 @@ const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 #[derive(Debug)]
 pub struct Guard {
     hook: Link,
+    _truncation_hook: Link,
     dedupers: Link,
     published: MapHandle,
     touched: MapHandle,
@@ -56,6 +57,7 @@ impl Guard {
         };
         Ok(Self {
             hook: link("byway_guard")?,
+            _truncation_hook: link("byway_truncate")?,
             dedupers: link("byway_dedupers")?,
             published: map("published")?,
             touched: map("touched")?,
@@ -66,9 +68,10 @@ impl Guard {
     /// Pins the blocks of a leased file until [`Self::release`]. Call it before reading the
     /// extents, and for one file from one thread at a time.
     ///
-    /// Fails with [`io::ErrorKind::ResourceBusy`] while an earlier call may still move them.
-    pub(crate) fn protect(&self, file: BorrowedFd<'_>) -> io::Result<()> {
-        let result = match self.publish(&key(file)) {
+    /// Fails with [`io::ErrorKind::ResourceBusy`] while an earlier deduplication may still move
+    /// them, which takes a file system with `reflink`.
+    pub(crate) fn protect(&self, file: BorrowedFd<'_>, reflink: bool) -> io::Result<()> {
+        let result = match self.publish(&key(file), reflink) {
             Ok(true) => return Ok(()),
             Ok(false) => Err(io::ErrorKind::ResourceBusy.into()),
             Err(error) => Err(io::Error::other(error)),
@@ -84,11 +87,14 @@ impl Guard {
     }
 
     /// Adds a file to the published set, and tells whether no earlier call can still change it.
-    fn publish(&self, key: &[u8]) -> libbpf_rs::Result<bool> {
+    fn publish(&self, key: &[u8], reflink: bool) -> libbpf_rs::Result<bool> {
         self.published.update(key, &MEMBER, MapFlags::ANY)?;
         // The partner of the exchange in the BPF program: either a concurrent call sees the file
         // published, or the lookup sees it touched.
         fence(Ordering::SeqCst);
+        if !reflink {
+            return Ok(true);
+        }
         let touched = self.touched.lookup(key, MapFlags::ANY)?.is_some();
         if !touched && self.settled.load(Ordering::Acquire) {
             return Ok(true);

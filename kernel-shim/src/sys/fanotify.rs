@@ -1,7 +1,7 @@
 //! Events on single inodes (fanotify(7)): permission for opens, and news of changes.
 
-use std::mem::offset_of;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::mem::{offset_of, zeroed};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Result;
 
@@ -81,73 +81,18 @@ impl AsFd for Changes {
     }
 }
 
-/// A thread's use of a group, from a descriptor table of its own. Events need a free descriptor,
-/// and there they find one however many files the daemon has open.
-#[derive(Debug)]
-pub struct Listener {
-    group: RawFd,
-    stop: RawFd,
-}
-
-impl Listener {
-    /// Runs `serve` on a new thread, whose table holds only the standard streams, `group` and
-    /// `stop`. Since `serve` can capture nothing, it cannot use a descriptor of the daemon's table;
-    /// `state` must hold none either.
-    pub fn spawn<S: Send + 'static>(
-        group: BorrowedFd<'_>,
-        stop: BorrowedFd<'_>,
-        state: S,
-        serve: fn(&Self, S),
-    ) -> std::io::Result<()> {
-        let listener = Self { group: group.as_raw_fd(), stop: stop.as_raw_fd() };
-        let (report, isolated) = std::sync::mpsc::channel();
-        byway_nvme_emu::spawn_vital("byway-gate", move || {
-            let result = listener.isolate();
-            if report.send(result).is_ok() && result.is_ok() {
-                serve(&listener, state);
-            }
-        })?;
-        Ok(isolated.recv().map_err(std::io::Error::other)??)
-    }
-
-    fn isolate(&self) -> Result<()> {
-        let (low, high) = (self.group.min(self.stop) as u32, self.group.max(self.stop) as u32);
-        for (first, last) in [(high + 1, u32::MAX), (low + 1, high - 1), (3, low.saturating_sub(1))]
-        {
-            if first <= last {
-                // SAFETY: the flag first gives this thread its own table, so only copies are closed.
-                check(unsafe {
-                    libc::syscall(libc::SYS_close_range, first, last, libc::CLOSE_RANGE_UNSHARE)
-                })?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Waits for an event, or for `timeout_ms` if that is not negative. Returns whether to go on.
-    pub fn wait(&self, timeout_ms: i32) -> bool {
-        let mut fds =
-            [self.stop, self.group].map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
-        // SAFETY: the array has two entries.
-        let ready = unsafe { libc::poll(fds.as_mut_ptr(), 2, timeout_ms) };
-        ready != 0 && fds[0].revents == 0
-    }
-
-    /// Allows one waiting open, if there is one. The kernel opens the file for us first, which
-    /// breaks our own lease on it and blocks until that is released.
-    pub fn allow_next(&self) {
-        // SAFETY: zero is a valid event, and the kernel writes at most one. Its descriptor is ours
-        // to close; the response only quotes its number.
-        unsafe {
-            let mut event: libc::fanotify_event_metadata = std::mem::zeroed();
-            if libc::read(self.group, (&raw mut event).cast(), size_of_val(&event)) > 0
-                && event.fd >= 0
-            {
-                // Closed first, so that it cannot stop the lease once the outsider has left.
-                libc::close(event.fd);
-                let response = libc::fanotify_response { fd: event.fd, response: libc::FAN_ALLOW };
-                libc::write(self.group, (&raw const response).cast(), size_of_val(&response));
-            }
+/// Allows one waiting open, if there is one. The kernel opens the file for us first, which breaks
+/// the daemon's lease on it and blocks until that is released.
+pub fn allow_next(group: BorrowedFd<'_>) {
+    // SAFETY: zero is a valid event, and the kernel writes at most one. Its descriptor is ours to
+    // close; the response only quotes its number.
+    unsafe {
+        let (group, mut event) = (group.as_raw_fd(), zeroed::<libc::fanotify_event_metadata>());
+        if libc::read(group, (&raw mut event).cast(), size_of_val(&event)) > 0 && event.fd >= 0 {
+            // Closed first, so that it cannot stop the lease once the outsider has left.
+            libc::close(event.fd);
+            let response = libc::fanotify_response { fd: event.fd, response: libc::FAN_ALLOW };
+            libc::write(group, (&raw const response).cast(), size_of_val(&response));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! File system identities, a peer's groups, and a timer that kills.
+//! File system identities, a peer's groups, signals, and a timer that kills.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
@@ -59,6 +59,16 @@ pub fn peer_ids(socket: BorrowedFd<'_>) -> Result<(i32, Uid, Gid)> {
         )
     })?;
     Ok((peer.pid, Uid::from_raw(peer.uid), Gid::from_raw(peer.gid)))
+}
+
+/// Blocks every signal that can be, in this thread and those that it starts.
+pub fn block_signals() {
+    // SAFETY: the set is initialised before use.
+    unsafe {
+        let mut all: libc::sigset_t = std::mem::zeroed();
+        libc::sigfillset(&raw mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, std::ptr::null_mut());
+    }
 }
 
 /// A POSIX timer whose signal is SIGKILL, which even a stopped process obeys.

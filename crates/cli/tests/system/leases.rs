@@ -23,6 +23,9 @@ tests![
     tools_succeed_the_first_time(xfs),
     a_nonblocking_open_waits_instead_of_failing,
     a_stopped_daemon_holds_nobody_for_long,
+    a_waiting_outsider_survives_the_daemon(killed),
+    a_waiting_outsider_survives_the_daemon(stopped),
+    the_daemon_ends_with_its_gate,
     one_slow_revocation_holds_up_no_other_file,
     outsiders_get_in_when_the_daemon_has_no_descriptors,
     openers_are_answered_while_files_come_and_go,
@@ -97,6 +100,56 @@ fn a_stopped_daemon_holds_nobody_for_long() -> Result<()> {
         same(&data, &vec![0x22; data.len()])?;
     }
     Ok(())
+}
+
+fn killed() -> Signal {
+    Signal::KILL
+}
+
+fn stopped() -> Signal {
+    Signal::STOP
+}
+
+fn gate_of(rig: &Rig) -> Result<Pid> {
+    let child = format!("PPid:\t{}\n", rig.daemon.pid());
+    let pids =
+        fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let is_gate = |pid: &i32| {
+        fs::read_to_string(format!("/proc/{pid}/status"))
+            .is_ok_and(|status| status.contains(&child))
+    };
+    pids.into_iter().find(is_gate).and_then(Pid::from_raw).context("the daemon has no gate")
+}
+
+/// The signal comes while the gate is reading the outsider's event, behind a slow write.
+fn a_waiting_outsider_survives_the_daemon(signal: Signal) -> Result<()> {
+    let mut recorder = Recorder::start(ext4_on_disk())?;
+    let mut rig = Rig::serve(recorder.mount()?)?;
+    let (path, gate) = (rig.volume.file("file", &bytes(0, MIB))?, gate_of(&rig)?);
+    let mut writer = rig.client(Who::Same)?;
+    writer.open_direct(0, &path, Flags::BOTH)?;
+    recorder.inject(Fault::DelayWrites { marker: 0x11, by: patience(Duration::from_secs(1)) })?;
+    writer.start(0, Op::Mark { offset: 0, len: 4096, marker: 0x11 })?;
+    eventually("the write is under way", || Ok(recorder.progress()?.delayed > 0))?;
+    let outsider = thread::spawn(move || fs::read(path));
+    thread::sleep(Duration::from_millis(100));
+    rig.daemon.signal(signal)?;
+    thread::sleep(Duration::from_millis(100));
+    rig.daemon.kill()?;
+    same(&outsider.join().expect("no panic")?[4096..], &bytes(0, MIB)[4096..])?;
+    eventually("the gate has gone", || {
+        let status = fs::read_to_string(format!("/proc/{}/status", gate.as_raw_nonzero()));
+        Ok(status.is_err() || status?.contains("zombie"))
+    })
+}
+
+fn the_daemon_ends_with_its_gate() -> Result<()> {
+    let mut rig = Rig::new()?;
+    let path = rig.volume.file("file", &bytes(0, 4096))?;
+    let _file = rig.direct(&path)?;
+    rustix::process::kill_process(gate_of(&rig)?, Signal::KILL)?;
+    same(&promptly(|| Ok(fs::read(&path)?))?, &bytes(0, 4096))?;
+    rig.daemon.kill()
 }
 
 fn one_slow_revocation_holds_up_no_other_file() -> Result<()> {

@@ -27,5 +27,6 @@ mod tenants;
 mod volumes;
 
 fn main() -> std::process::ExitCode {
+    byway_kernel_shim::be_gate_if_asked();
     support::runner::main()
 }

@@ -2,18 +2,19 @@
 
 use std::fs;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use byway_nvme::control::{Reason, Reply, Request, Route};
+use byway_nvme::descriptor::{proc_path, reopen};
 use byway_nvme::vendor::{Handle, WindowId};
 use parking_lot::{RwLock, RwLockWriteGuard};
-use rustix::fs::{Access, AtFlags, Mode, OFlags};
+use rustix::fs::{Access, AtFlags, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
@@ -28,20 +29,6 @@ use crate::sys;
 const REFUSED_RETRY: Duration = Duration::from_secs(2);
 const WINDOW_BITS: u32 = 29;
 const NSID_BITS: u32 = 11;
-
-pub fn proc_path(fd: BorrowedFd<'_>) -> PathBuf {
-    format!("/proc/thread-self/fd/{}", fd.as_raw_fd()).into()
-}
-
-fn reopen(fd: BorrowedFd<'_>, flags: OFlags) -> rustix::io::Result<OwnedFd> {
-    let open = || {
-        rustix::io::retry_on_intr(|| {
-            rustix::fs::open(proc_path(fd), flags | OFlags::CLOEXEC, Mode::empty())
-        })
-    };
-    // The kernel denies an open that the daemon was in the middle of allowing when it died.
-    open().or_else(|errno| if errno == Errno::PERM { open() } else { Err(errno) })
-}
 
 /// A session's serial and a handle in one word, which is not zero, if they fit.
 pub fn pack(serial: u32, Handle { nsid, window }: Handle) -> Option<u64> {

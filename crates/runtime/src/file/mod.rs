@@ -15,14 +15,15 @@ use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::time::{Duration, SystemTime};
 
 use byway_nvme::control::{Reason, Route};
+use byway_nvme::descriptor::proc_path;
 use byway_nvme::spec::Command;
 use byway_nvme::vendor::{self, Handle};
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 
+use self::binding::Binding;
 pub use self::binding::Server;
-use self::binding::{Binding, proc_path};
 use crate::Runtime;
 use crate::blocking::{BUFFER, Blocking};
 use crate::channel::Failure;

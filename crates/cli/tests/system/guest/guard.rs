@@ -1,4 +1,4 @@
-//! The guard, on XFS with reflink.
+//! The guard.
 
 use std::path::PathBuf;
 
@@ -8,6 +8,7 @@ tests![
     dedupe_behind_the_lease_is_refused,
     a_dedupe_that_is_under_way_delays_the_direct_route(before_the_daemon),
     a_dedupe_that_is_under_way_delays_the_direct_route(after_the_daemon),
+    truncation_behind_the_lease_is_refused,
     shared_extents_are_read_directly_and_never_written,
     the_model_and_isolation_hold,
 ];
@@ -42,6 +43,47 @@ fn dedupe_behind_the_lease_is_refused() -> Result<()> {
 
     rig.daemon.kill()?;
     eventually("the guard has gone", || Ok(sys::dedupe(&source, &kept, MIB).is_ok()))
+}
+
+/// The opener is held between the kernel's look at the lease and the truncation: there the kernel
+/// tells inotify of the open, and thousands of listeners take it long enough to be overtaken.
+fn truncation_behind_the_lease_is_refused() -> Result<()> {
+    use rustix::fs::{Mode, OFlags, inotify};
+    need_guest()?;
+    let rig = Rig::new()?;
+    let path = rig.volume.file("file", &bytes(0, MIB))?;
+    fs::write("/proc/sys/fs/inotify/max_user_instances", "4096")?;
+    let listen = |_| {
+        let listener = inotify::init(inotify::CreateFlags::CLOEXEC)?;
+        inotify::add_watch(&listener, &path, inotify::WatchFlags::OPEN).map(|_| listener)
+    };
+    let listeners = (0..2000).map(listen).collect::<Result<Vec<_>, _>>()?;
+    let file = rig.direct(&path)?;
+    eventually("the lease overtakes an opener", || {
+        file.write_all_at(&bytes(1, 4096), 0)?;
+        await_direct(&file)?;
+        let flags = OFlags::ACCMODE | OFlags::TRUNC;
+        let opened = thread::scope(|scope| {
+            let opener = scope.spawn(|| {
+                rustix::process::setpriority_process(Some(rustix::thread::gettid()), 19)?;
+                rustix::fs::open(&path, flags, Mode::empty())
+            });
+            while !opener.is_finished() {
+                file.route();
+            }
+            opener.join().expect("no panic")
+        });
+        let expected = match opened {
+            Err(rustix::io::Errno::TXTBSY) => bytes(1, 4096),
+            _ => Vec::new(),
+        };
+        let mut found = vec![0; 4096];
+        let len = file.read_at(&mut found, 0)?;
+        same(&found[..len], &expected)?;
+        Ok(opened.is_err())
+    })?;
+    drop(listeners);
+    Ok(())
 }
 
 fn before_the_daemon() -> bool {

@@ -140,8 +140,7 @@ fn no_write_outlives_the_lease(
     daemon.signal(signal)?;
 
     let open = || Ok(File::options().read(true).custom_flags(libc::O_DIRECT).open(&path)?);
-    // The kernel denies an open whose permission event the signal catches the daemon reading.
-    let outsider = promptly(|| open().or_else(|_: anyhow::Error| open()));
+    let outsider = promptly(open);
     daemon.kill()?;
     let outsider = outsider?;
     let buffer = byway_nvme::memory::SharedMemory::private(SLOW_FILE as usize)?;
