@@ -21,7 +21,8 @@ ifneq ($(shell id -u),0)
 else ifneq ($(SUDO_USER),)
   # Under `sudo make`, Rust is the calling user's, and the build should be too.
   CALLER_HOME := $(shell getent passwd '$(SUDO_USER)' | cut -d: -f6)
-  CARGO := sudo -u '$(SUDO_USER)' -H env 'PATH=$(CALLER_HOME)/.cargo/bin:$(PATH)' $(CARGO)
+  AS_CALLER := sudo -u '$(SUDO_USER)' -H env 'PATH=$(CALLER_HOME)/.cargo/bin:$(PATH)'
+  CARGO := $(AS_CALLER) $(CARGO)
   RUN_TESTS_AS_ROOT := sudo
 endif
 RUN_TESTS_AS_ROOT ?= $(SUDO)
@@ -60,7 +61,7 @@ package: test-packages
 
 test-install: package
 	SUDO='$(SUDO)' tests/install/from-package $(TARGET)/byway_*.deb
-	SUDO='$(SUDO)' tests/install/from-git
+	$(AS_CALLER) env SUDO='$(or $(SUDO),$(RUN_TESTS_AS_ROOT))' tests/install/from-git
 
 # The file system exerciser that the tests of `byway run` use.
 $(TARGET)/tmp/bin/fsx: | test-packages

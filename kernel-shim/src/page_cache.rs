@@ -20,6 +20,11 @@ fn stat(file: BorrowedFd<'_>, range: &Range<u64>) -> Result<CacheStat> {
     cachestat(file, offset, len)
 }
 
+/// How many bytes of a file are in the page cache.
+pub fn cached_bytes(file: BorrowedFd<'_>) -> Result<u64> {
+    cachestat(file, 0, 0).map(|pages| pages.cached * rustix::param::page_size() as u64)
+}
+
 /// How many bytes of the range have yet to reach their blocks.
 pub fn unwritten_bytes(file: BorrowedFd<'_>, range: &Range<u64>) -> Result<u64> {
     stat(file, range)

@@ -10,7 +10,7 @@ use byway::disk::{self, Listener};
 
 use crate::data::{Dataset, Shape};
 use crate::load::Load;
-use crate::peers::Spdk;
+use crate::peers::{Floor, Spdk};
 use crate::{Backing, Cell, KIB, Lab, Skip, Suite};
 
 pub(super) fn cells(suite: &mut Suite) {
@@ -29,10 +29,12 @@ fn cell(lab: &mut Lab, load: Load, target: Option<f64>) -> Result<Cell> {
     let shape = Shape { for_writing: load.is_write, ..Shape::fresh(Backing::Ram, size) };
     let data = Dataset::get(lab, shape)?;
     let server = Server::start(&data)?;
+    let floor = Floor::get(lab, size, load.is_write)?.contender(Load { looks: false, ..load })?;
     Ok(Cell::on(&data.site)
         .byway("spdk_nvme_perf on a disk", spdk.clone().client_of(server.folder.clone(), load))
         .baseline(spdk.name(), spdk.contender(load))
         .target(target)
+        .reference("floor: a ring and a copy, no client", floor)
         .keep(server))
 }
 

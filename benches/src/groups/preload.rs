@@ -1,5 +1,8 @@
 //! Unmodified programs under `byway run`, with its default settings, against themselves without it.
 
+mod databases;
+mod scripts;
+
 use std::cell::RefCell;
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -7,18 +10,15 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
+pub(super) use self::databases::wiredtiger;
 use crate::child::{self, Child};
 use crate::data::{self, Dataset, Shape};
 use crate::load::{Load, blocking};
-use crate::wiredtiger::{self, Database, Settings};
-use crate::{Backing, Cell, Contender, GIB, KIB, Lab, MIB, Meter, Sample, SelfTimed, Site, Skip};
-
-const WIREDTIGER: Settings = Settings { records: 2_000_000, cache_mib: 16, is_direct: false };
-const ROCKSDB_KEYS: &str = "--num=2000000";
+use crate::{Backing, Cell, Contender, KIB, Lab, MIB, Meter, Sample, SelfTimed, Site, Skip};
 
 pub(super) fn cells(suite: &mut crate::Suite) {
     suite.add_extra("preload/pread", pread);
@@ -32,11 +32,16 @@ pub(super) fn cells(suite: &mut crate::Suite) {
         suite.add_extra(format!("preload/fio/{name}"), move |lab| fio(lab, arguments, target));
     }
     for (backing, name) in [(Backing::Ram, "ram"), (Backing::Disk, "disk")] {
-        suite.add_extra(format!("preload/rocksdb/{name}"), move |lab| rocksdb(lab, backing));
+        suite.add_extra(format!("preload/rocksdb/{name}"), move |lab| {
+            databases::rocksdb(lab, backing)
+        });
         for workload in ['C', 'B', 'A', 'F', 'D', 'E'] {
             let name = format!("preload/wiredtiger/{name}/{workload}");
-            suite.add_extra(name, move |lab| ycsb(lab, backing, workload));
+            suite.add_extra(name, move |lab| databases::ycsb(lab, backing, workload));
         }
+    }
+    for (name, script) in scripts::ALL {
+        suite.add_extra(format!("preload/{name}"), move |lab| scripts::cell(lab, name, script));
     }
     suite.add_extra("preload/overhead/call", unserved);
     suite.add_extra("preload/overhead/start", start_up);
@@ -221,53 +226,4 @@ fn parse_fio(text: &str) -> Option<(f64, f64)> {
     let report: serde_json::Value = serde_json::from_str(text).ok()?;
     let rate = |side: &str| report["jobs"][0][side]["iops"].as_f64();
     Some(((rate("read")? + rate("write")?) / 2.0, 0.5))
-}
-
-fn rocksdb(lab: &mut Lab, backing: Backing) -> Result<Cell> {
-    require("db_bench")?;
-    let site = lab.site(backing, GIB)?;
-    let contender = |mut command: Command, dir: &Path| -> Result<_> {
-        let common = ["db_bench", "--db=rocksdb", ROCKSDB_KEYS, "--compression_type=none"];
-        let fill = ["--benchmarks=fillseq,flush,waitforcompaction", "--disable_wal"];
-        output(Command::new("env").args(common).args(fill).current_dir(dir))?;
-        command.args(common).args(["--use_existing_db", "--readonly", "--cache_size=8000000"]);
-        // The first pass is the warm-up.
-        command.args(["--benchmarks=readrandom,readrandom", "--duration=1"]).current_dir(dir);
-        command.arg(format!("--use_direct_reads={}", backing == Backing::Disk));
-        Ok(program(command, |text| {
-            let line = text.lines().rfind(|line| line.starts_with("readrandom"))?;
-            let words: Vec<_> = line.split_whitespace().collect();
-            let before = |unit| words.windows(2).find(|pair| pair[1] == unit)?[0].parse().ok();
-            before("operations;").zip(before("seconds"))
-        }))
-    };
-    let cell = Cell::on(&site).byway("byway run", contender(byway_run(&site, &[])?, &site.dir)?);
-    let cell =
-        cell.baseline(baseline_name(&site), contender(Command::new("env"), &site.plain_dir)?);
-    Ok(cell.target(if backing == Backing::Ram { 1.05 } else { 0.9 }))
-}
-
-/// The role of a program that uses WiredTiger.
-pub(super) fn wiredtiger(args: &[OsString]) -> Result<()> {
-    let [dir, how] = args else { bail!("expected a folder and a mode") };
-    fs::create_dir(dir)?;
-    Database::open(dir.as_ref(), WIREDTIGER)?.load()?;
-    let settings = Settings { is_direct: how == "direct", ..WIREDTIGER };
-    let (mut database, start) = (Database::open(dir.as_ref(), settings)?, Instant::now());
-    while start.elapsed() < Duration::from_secs(1) {
-        database.run('C', 1000)?;
-    }
-    obey(|workload, ops| database.run(workload, ops).map(drop))
-}
-
-fn ycsb(lab: &mut Lab, backing: Backing, workload: char) -> Result<Cell> {
-    wiredtiger::find()?;
-    let pair = lab.shared(&format!("WiredTiger on {backing:?}"), |lab| {
-        let site = lab.site(backing, GIB)?;
-        let dirs = [&site.dir, &site.plain_dir].map(|dir| dir.join("wiredtiger"));
-        let how = if backing == Backing::Ram { "cached" } else { "direct" };
-        Pair::new(&site, "wiredtiger", [&dirs[0], &dirs[1]], how)
-    })?;
-    let target = if backing == Backing::Ram && workload == 'C' { 1.05 } else { 0.9 };
-    Ok(pair.cell(workload).target(target))
 }

@@ -22,6 +22,11 @@ pub trait Function: Send {
     /// The disk that this one is built on. Housekeeping calls are passed down to it.
     fn below(&mut self) -> Option<&mut dyn Function>;
 
+    /// Serves a batch of reads and writes, in any order or all at once, and leaves each one's result in it.
+    fn transfer(&mut self, batch: &mut [Transfer<'_>]) {
+        batch.iter_mut().for_each(|transfer| transfer.run(self));
+    }
+
     /// Makes every earlier write survive a power cut.
     fn flush(&mut self) -> io::Result<()> {
         self.below().map_or(Ok(()), Function::flush)
@@ -85,6 +90,48 @@ pub trait Function: Send {
         self.flush()?;
         self.below().map_or(Ok(()), Function::close)
     }
+}
+
+/// One request of a [batch](Function::transfer).
+#[derive(Debug)]
+pub struct Transfer<'a> {
+    /// Where on the disk it starts.
+    pub offset: u64,
+    /// What it moves.
+    pub data: Data<'a>,
+    /// How it went.
+    pub result: io::Result<()>,
+}
+
+impl<'a> Transfer<'a> {
+    /// A request that counts as failed until it has been served.
+    pub fn new(offset: u64, data: Data<'a>) -> Self {
+        Self { offset, data, result: Err(io::ErrorKind::Unsupported.into()) }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        match &self.data {
+            Data::Read(buf) => buf.len(),
+            Data::Write(data) => data.len(),
+        }
+    }
+
+    /// Serves it by itself.
+    pub(crate) fn run(&mut self, disk: &mut (impl Function + ?Sized)) {
+        self.result = match &mut self.data {
+            Data::Read(buf) => disk.read(buf, self.offset),
+            Data::Write(data) => disk.write(data, self.offset),
+        };
+    }
+}
+
+/// A [`Transfer`]'s buffer.
+#[derive(Debug)]
+pub enum Data<'a> {
+    /// To be filled.
+    Read(&'a mut [u8]),
+    /// To be written.
+    Write(&'a [u8]),
 }
 
 /// The units that a disk works best in.

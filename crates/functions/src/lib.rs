@@ -21,6 +21,7 @@
 //! implement [`Function`], and stack in any order. A [`Supervisor`] serves a disk to guests through
 //! the daemon's router, with its functions in a process that calls [`run_function`].
 
+mod asynchronous;
 mod crypt;
 mod disk;
 mod function;
@@ -29,10 +30,11 @@ mod qcow2;
 mod serve;
 mod store;
 
+pub use asynchronous::{Async, AsyncFunction, Below};
 pub use crypt::{Crypt, Layout, LuksOptions, Secret, VolumeKey};
 pub use disk::claim::Claim;
 pub use disk::{CreateOptions, Disk, DiskOptions, Format, Info, mirroring, snapshots};
-pub use function::{Address, Extent, Function, Geometry, Place};
+pub use function::{Address, Data, Extent, Function, Geometry, Place, Transfer};
 pub use mirror::{Leg, Mirror, MirrorStatus, Nbd};
 pub use qcow2::{Backing, Qcow2};
 pub use serve::{Classifier, Supervisor, run_function};

@@ -52,6 +52,13 @@ pub struct Request {
 }
 
 impl Request {
+    /// How many bytes it copies or zeroes.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        let has_bytes = self.buffer_access().is_some() || self.op == Op::WriteZeroes;
+        if has_bytes { self.len as usize } else { 0 }
+    }
+
     #[inline(always)]
     pub fn decode(command: &Command, client: &Client) -> Result<Self, Failure> {
         let request = match &client.namespaces {

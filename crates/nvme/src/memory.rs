@@ -102,6 +102,14 @@ impl SharedMemory {
         }?)
     }
 
+    /// Asks for huge pages, which a kernel without them ignores.
+    pub fn prefer_huge_pages(&self) {
+        // SAFETY: the advice changes no contents, and the range is ours.
+        let _ = unsafe {
+            rustix::mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxHugepage)
+        };
+    }
+
     /// All of the memory.
     #[inline]
     pub fn view(&self) -> View<'_> {
@@ -318,27 +326,31 @@ impl<'a> View<'a> {
 pub struct Stream(PhantomData<*const ()>);
 
 impl Stream {
-    /// Copies `from` to the start of `to`, which does not overlap it.
+    /// Copies `from` to the start of each target, none of which overlaps it. It is read only once.
     #[inline]
-    pub fn copy(&mut self, from: View<'_>, to: View<'_>) {
-        let to = to.slice(0, from.len);
+    pub fn copy<const N: usize>(&mut self, from: View<'_>, targets: [View<'_>; N]) {
+        let targets = targets.map(|to| to.slice(0, from.len));
         #[cfg(target_arch = "x86_64")]
-        if (to.as_ptr().addr() | to.len).is_multiple_of(LINE) {
+        if targets.iter().all(|to| (to.as_ptr().addr() | to.len).is_multiple_of(LINE)) {
             use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
-            for line in (0..to.len).step_by(LINE) {
-                for at in [line, line + 16, line + 32, line + 48] {
-                    // SAFETY: the 16 bytes are inside both ranges, and aligned in the target.
-                    unsafe {
-                        _mm_stream_si128(
-                            to.as_ptr().add(at).cast(),
-                            _mm_loadu_si128(from.as_ptr().add(at).cast()),
-                        )
-                    };
+            for line in (0..from.len).step_by(LINE) {
+                let places = [line, line + 16, line + 32, line + 48];
+                // SAFETY: each 16 bytes are inside every range, and aligned in the targets.
+                unsafe {
+                    let parts = places.map(|at| _mm_loadu_si128(from.as_ptr().add(at).cast()));
+                    for to in targets {
+                        for (at, part) in places.into_iter().zip(parts) {
+                            _mm_stream_si128(to.as_ptr().add(at).cast(), part);
+                        }
+                    }
                 }
             }
             return;
         }
-        to.copy_from_view(from);
+        targets.into_iter().fold(from, |from, to| {
+            to.copy_from_view(from);
+            to
+        });
     }
 }
 

@@ -109,13 +109,21 @@ pub fn examine(process: &mut Process, fd: RawFd, slot: &Slot) -> Option<Facts> {
     None
 }
 
+/// Retires the process, and returns true, if its program would fail on a moved descriptor.
+pub fn is_unfit(process: &mut Process) -> bool {
+    let is_unfit = !std::mem::replace(&mut process.is_program_examined, true)
+        && !process::settings().assume_libc
+        && program::goes_around_libc();
+    if is_unfit {
+        retire(process, "the program makes system calls without libc; see --assume-libc");
+    }
+    is_unfit
+}
+
 /// Moves every watched descriptor of a file, or none. `cause` is the one that earned it.
 pub fn move_file(process: &mut Process, facts: &Facts, cause: &'static Slot) {
-    if !std::mem::replace(&mut process.is_program_examined, true)
-        && !process::settings().assume_libc
-        && program::goes_around_libc()
-    {
-        return retire(process, "the program makes system calls without libc; see --assume-libc");
+    if is_unfit(process) {
+        return;
     }
     let mut watched = Vec::new();
     for (fd, slot) in table::all().filter(|(_, slot)| slot.state() == State::Watched) {

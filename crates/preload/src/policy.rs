@@ -13,8 +13,9 @@ use rustix::fs::{Advice, OFlags};
 
 use crate::moves::{self, Facts};
 use crate::process::{self, Process};
-use crate::sys;
-use crate::table::{Slot, State};
+
+use crate::table::{self, Slot, State};
+use crate::{lanes, sys};
 
 /// One call in this many is timed.
 const SAMPLING: u32 = 16;
@@ -31,6 +32,8 @@ const SHORT: usize = 8 << 10;
 const GROWTH_PENALTY: u32 = 128;
 /// A smaller file stays in the CPU's caches, which another core cannot match.
 const SMALL_FILE: u64 = 4 << 20;
+/// A larger file's cache is too dear to drop for a trial that is likely to fail.
+const LARGE_FILE: u64 = 256 << 20;
 /// At fewer calls a second the daemon's poller falls asleep between them.
 const LEAST_RATE: f64 = 20_000.0;
 /// Slower calls than this are missing the page cache. There is then little of it to lose by a move,
@@ -38,9 +41,13 @@ const LEAST_RATE: f64 = 20_000.0;
 const COLD_NS: u32 = 10_000;
 const WARM_NS: u32 = 2_500;
 const COLD_SCORE: u64 = 256;
+/// Calls between looks at a poller that is too far away, each of which wakes it.
+const FAR_WAIT: u64 = 1 << 15;
 /// What a file may lose in any case before it returns, and for each KiB of cache to fill again.
 const LEAST_LOSS_NS: u64 = 30_000_000;
-const REFILL_NS_PER_KIB: u64 = 1000;
+const REFILL_NS_PER_KIB: u64 = 300;
+/// A file that has returned stays for this many times what it lost, doubled for each setback.
+const REST: u64 = 16;
 
 /// Timed calls on watched descriptors.
 static SAMPLES: AtomicU64 = AtomicU64::new(0);
@@ -176,7 +183,7 @@ impl Usage {
         let native = like.native_ns.load(Relaxed);
         let is_uncached = facts.flags.contains(OFlags::DIRECT);
         self.allowance_ns
-            .store(if is_uncached { native } else { native.min(WARM_NS) } * 9 / 8, Relaxed);
+            .store(if is_uncached { native } else { native.min(WARM_NS) } * 17 / 16, Relaxed);
     }
 
     /// Makes the descriptor earn its next move afresh.
@@ -184,6 +191,13 @@ impl Usage {
         self.setbacks.store((self.setbacks.load(Relaxed) + 1).min(10), Relaxed);
         self.score.store(0, Relaxed);
         self.wait(if process::is_eager() { 1 } else { FIRST_LOOK.into() } << self.backoff());
+    }
+
+    /// Puts off the next trial for long enough that what `loser` has just lost hardly counts.
+    fn rest_after(&self, loser: &Self) {
+        let lost_ns = loser.most_loss_ns.load(Relaxed) * u64::from(SAMPLING);
+        let calls = lost_ns / u64::from(loser.allowance_ns.load(Relaxed).max(1));
+        self.wait(calls.saturating_mul(REST << self.setbacks.load(Relaxed)));
     }
 
     fn backoff(&self) -> u8 {
@@ -249,6 +263,17 @@ fn has_spare_cpu() -> bool {
     running.zip(cpus).is_some_and(|(running, last)| running <= last + usize::from(moves::any()))
 }
 
+/// Whether reaching the device would by itself take half as long as the kernel's calls do. The other
+/// half is the copy, which Byway makes too.
+fn is_far(process: &mut Process, native_ns: u32) -> bool {
+    let mut round_trip = || {
+        process.connect().ok()?;
+        lanes::provide(process.link.as_ref()?).ok()?;
+        lanes::take()?.as_mut()?.0.round_trip()
+    };
+    round_trip().is_some_and(|time| 2 * time > Duration::from_nanos(native_ns.into()))
+}
+
 /// Moves a watched descriptor's file if that is worthwhile, or else says when to ask again.
 pub fn consider(process: &mut Process, fd: RawFd, slot: &'static Slot) {
     if slot.state() != State::Watched {
@@ -274,8 +299,14 @@ pub fn consider(process: &mut Process, fd: RawFd, slot: &'static Slot) {
         return usage.wait(missing.max(needed / 2).min(2 * LEAST_SCORE));
     } else if rate < LEAST_RATE && !is_cold && !moves::any() {
         "the calls are too far apart to keep the daemon's poller awake"
+    } else if moves::is_unfit(process) {
+        return;
     } else if !has_spare_cpu() {
         "no CPU was free for the daemon's poller"
+    } else if !is_cold && facts.size > LARGE_FILE && is_far(process, usage.native_ns.load(Relaxed))
+    {
+        slot.explain("the daemon's poller runs too far away to beat the page cache");
+        return usage.wait(FAR_WAIT);
     } else {
         return moves::move_file(process, &facts, slot);
     };
@@ -292,6 +323,8 @@ pub fn give_up(fd: RawFd, slot: &'static Slot) {
             byway::Route::Kernel(reason) => reason.to_string(),
         };
         moves::bring_back_file(process, slot.identity()?, &reason);
+        let same_file = table::all().filter(|(_, other)| other.identity() == slot.identity());
+        same_file.for_each(|(_, other)| other.usage.rest_after(&slot.usage));
         let was_warm = slot.usage.native_ns.load(Relaxed) < COLD_NS;
         let is_cached = slot.flags.load(Relaxed) & libc::O_DIRECT == 0;
         let size = rustix::fs::fstat(sys::borrow(fd)).ok()?.st_size as u64;

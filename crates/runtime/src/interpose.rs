@@ -9,10 +9,11 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use byway_nvme::control::{Reason, Reply, Request, Route};
 use byway_nvme::spec::Command;
-use byway_nvme::vendor::{self, Handle};
+use byway_nvme::vendor::{self, Handle, WindowId};
 
 use crate::blocking::Blocking;
 use crate::channel::Failure;
@@ -149,6 +150,20 @@ impl Lane {
     #[inline]
     pub fn took_kernel_route(&self) -> bool {
         self.queue.took_kernel_route()
+    }
+
+    /// The usual time that a command takes to reach the device and come back, with nothing to do. It
+    /// depends on how far apart the two processors are.
+    pub fn round_trip(&mut self) -> Option<Duration> {
+        // Zero is never a window.
+        let nothing = Handle { nsid: 1, window: WindowId(0) }.command(vendor::SYNC, 0, 0);
+        let mut times = [(); 31].map(|()| {
+            let start = Instant::now();
+            let _ = self.queue.call(&nothing);
+            start.elapsed()
+        });
+        times.sort_unstable();
+        self.is_alive().then_some(times[times.len() / 2])
     }
 
     /// Reads into `bufs`, which hold `len` bytes between them.

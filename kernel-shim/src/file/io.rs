@@ -18,7 +18,8 @@ use crate::credentials::Credentials;
 /// cache, with writeback started at once so that the disk works while the next write is prepared.
 const LARGE_WRITE: usize = 128 << 10;
 /// Preallocation lets go of the lock after each piece of this size.
-const ZEROS: usize = 4 << 20;
+const ZEROS_ON_DISK: u64 = 4 << 20;
+const ZEROS_IN_MEMORY: u64 = 32 << 20;
 
 /// One client's open of an [`OwnedFile`].
 #[derive(Debug)]
@@ -247,7 +248,9 @@ impl ClientFile {
 
     /// Grows the file by appending zeros, which cannot overwrite what anyone else has appended.
     fn preallocate_written(&self, size: u64) -> Result<Served> {
-        let zeros = SharedMemory::private(ZEROS).map_err(|_| Errno::NOMEM)?;
+        let piece = if self.file.volume.is_in_memory() { ZEROS_IN_MEMORY } else { ZEROS_ON_DISK };
+        let zeros = SharedMemory::private(piece as usize).map_err(|_| Errno::NOMEM)?;
+        zeros.prefer_huge_pages();
         loop {
             let mut state = self.lock()?;
             let now = rustix::fs::fstat(&state.fd)?.st_size as u64;
@@ -255,7 +258,7 @@ impl ClientFile {
                 self.settle(state)?;
                 return self.sync(true);
             }
-            let len = (size - now).min(ZEROS as u64 - now % self.file.volume.unit);
+            let len = (size - now).min(piece - now % self.file.volume.unit);
             self.append(&mut state, zeros.view().slice(0, len as usize))?;
             MappedRwLockWriteGuard::unlock_fair(state);
         }

@@ -14,6 +14,7 @@ use super::claim::Claim;
 use super::record::{BITMAP_SUFFIX, Mirroring, Record, about, beside, folder};
 use super::{DiskOptions, Format};
 use crate::function::{damaged, read_vec, refused};
+use crate::store::SharedQueue;
 use crate::{Crypt, Function, Layout, Leg, Mirror, MirrorStatus, Nbd, Qcow2, Store, VolumeKey};
 
 /// The longest chain of backing files.
@@ -31,6 +32,7 @@ pub(crate) struct Recipe {
 /// Opens a disk's files and numbers them.
 pub(crate) struct Files {
     runtime: Runtime,
+    queue: SharedQueue,
     pub opened: Vec<Arc<byway::File>>,
     /// The path of each image in the chain, from the top down.
     pub chain: Vec<PathBuf>,
@@ -38,7 +40,12 @@ pub(crate) struct Files {
 
 impl Files {
     pub fn new(runtime: &Runtime) -> Self {
-        Self { runtime: runtime.clone(), opened: Vec::new(), chain: Vec::new() }
+        Self {
+            runtime: runtime.clone(),
+            queue: SharedQueue::new(runtime),
+            opened: Vec::new(),
+            chain: Vec::new(),
+        }
     }
 
     pub fn open(&mut self, path: &Path, writable: bool) -> io::Result<Box<dyn Function>> {
@@ -68,7 +75,7 @@ impl Files {
             );
             let store = Store::new(Arc::clone(&file), writable)?.numbered(self.opened.len() as u16);
             self.opened.push(file);
-            Ok(store)
+            Ok(store.batched(&self.queue))
         };
         Ok(Box::new(open().map_err(|error| about(path, error))?))
     }

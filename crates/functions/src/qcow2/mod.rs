@@ -5,6 +5,7 @@
 //! holds on the medium what the disk held before. A new cluster is zeros there already, so only a copy
 //! of other data needs a flush first, and a whole batch of copies shares one.
 
+mod batch;
 mod header;
 mod map;
 mod space;
@@ -19,7 +20,7 @@ use map::{Cluster, Map};
 use space::Space;
 
 use crate::function::{check_range, damaged, fill_with_zeros, is_zero, pieces, read_vec, refused};
-use crate::{Function, Geometry, Place};
+use crate::{Data, Function, Geometry, Place, Transfer};
 
 /// The snapshot function: a qcow2 image over an optional backing disk, which it never writes.
 pub struct Qcow2 {
@@ -164,41 +165,54 @@ impl Qcow2 {
             .allocate(&mut *self.file, &mut self.header)
     }
 
-    /// Writes part of one cluster.
-    fn write_piece(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
-        let (cluster, bits) = (self.header.cluster(), self.header.cluster_bits.get());
-        let (index, within) = (offset >> bits, offset % cluster);
-        let old = self.map.get(index);
-        if let Cluster::Data { offset: start } = old {
-            return self.file.write(data, start + within);
-        }
+    /// Finds room for the cluster around `offset`, which has none of its own yet.
+    fn make_room(&mut self, offset: u64) -> io::Result<Room> {
+        let cluster = self.header.cluster();
+        let (index, start) = (offset / cluster, offset - offset % cluster);
         if !self.map.has_table(index) {
             let table = self.allocate()?;
             self.map.add_table(index, table);
         }
-        let start = offset - within;
         let len = cluster.min(self.size() - start);
-        let (target, clean) = match old {
+        let (target, clean) = match self.map.get(index) {
             Cluster::Zero { spare: Some(spare) } => (spare, false),
             _ => (self.allocate()?, self.known_zeros(start, len)),
         };
-        if clean || data.len() as u64 == len {
-            self.file.write(data, target + within)?;
-        } else {
-            let mut whole = std::mem::take(&mut self.scratch);
-            whole.resize(len as usize, 0);
-            self.read_piece(&mut whole, start)?;
-            whole[within as usize..][..data.len()].copy_from_slice(data);
-            self.file.write(&whole, target)?;
-            self.scratch = whole;
-        }
-        self.copied |= !clean;
-        self.map.set(index, target);
+        Ok(Room { start, len: len as usize, target, clean })
+    }
+
+    /// Points the tables at a room that has been filled.
+    fn move_in(&mut self, room: Room) {
+        let (old, bits) = (self.entry(room.start), self.header.cluster_bits.get());
+        self.copied |= !room.clean;
+        self.map.set(room.start >> bits, room.target);
         if let Cluster::Compressed { .. } = old {
             self.replaced.push(old.holds(bits));
         }
-        Ok(())
     }
+
+    /// Writes part of one cluster.
+    fn write_piece(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
+        let mut alone = Transfer::new(offset, Data::Write(data));
+        match self.entry(offset) {
+            Cluster::Data { offset: start } => {
+                return self.file.write(data, start + offset % self.header.cluster());
+            }
+            _ => self.write_first(vec![&mut alone]),
+        }
+        alone.result
+    }
+}
+
+/// A cluster of the file that is to hold one of the disk's.
+#[derive(Clone, Copy)]
+struct Room {
+    /// The range of the disk.
+    start: u64,
+    len: usize,
+    target: u64,
+    /// Whether it holds what the disk does already: zeros.
+    clean: bool,
 }
 
 impl Function for Qcow2 {
@@ -217,6 +231,10 @@ impl Function for Qcow2 {
         self.space.as_ref().ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
         pieces(offset, data.len() as u64, self.header.cluster())
             .try_for_each(|piece| self.write_piece(&data[piece.range()], piece.offset))
+    }
+
+    fn transfer(&mut self, batch: &mut [Transfer<'_>]) {
+        self.serve(batch);
     }
 
     fn below(&mut self) -> Option<&mut dyn Function> {

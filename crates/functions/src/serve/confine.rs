@@ -25,6 +25,9 @@ const ALLOWED: &[libc::c_long] = {
         SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_restart_syscall,
         SYS_sched_yield, SYS_sched_getaffinity, SYS_sched_setaffinity, SYS_getcpu, SYS_getpid, SYS_gettid,
         SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep, SYS_getrandom,
+        SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2,
+        #[cfg(target_arch = "x86_64")]
+        SYS_epoll_wait,
         #[cfg(target_arch = "x86_64")]
         SYS_poll,
     ]

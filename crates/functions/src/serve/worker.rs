@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use crate::function::check_range;
-use crate::{Address, Function, Place};
+use crate::{Address, Data, Function, Place, Transfer};
 
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(3);
 const MAX_SPIN: Duration = Duration::from_micros(100);
@@ -138,20 +138,31 @@ impl Worker {
             return false;
         }
         self.shares_cpu();
+        let mut transfers = Vec::new();
         for _ in 0..count {
             let notice = self.queues.notices.pop();
-            let (answer, status) = match self.serve(notice) {
-                Ok(answer) => (answer, Status::SUCCESS),
-                Err(error) => (Answer::default(), self.status(&error)),
-            };
-            self.held.push(Response { answer, slot: notice.slot.into(), status: status.0.into() });
-            // Answers can only be given in order, since a later one may replace an earlier one.
-            if !self.uncommitted {
-                self.respond();
+            match self.serve(notice).transpose() {
+                Some(result) => self.conclude(notice, result),
+                None => transfers.push(notice),
             }
+        }
+        if !transfers.is_empty() {
+            self.transfer(&transfers);
         }
         self.finish_batch();
         true
+    }
+
+    fn conclude(&mut self, notice: Notice, result: io::Result<Answer>) {
+        let (answer, status) = match result {
+            Ok(answer) => (answer, Status::SUCCESS),
+            Err(error) => (Answer::default(), self.status(&error)),
+        };
+        self.held.push(Response { answer, slot: notice.slot.into(), status: status.0.into() });
+        // Answers can only be given in order, since a later one may replace an earlier one.
+        if !self.uncommitted {
+            self.respond();
+        }
     }
 
     fn finish_batch(&mut self) {
@@ -185,53 +196,85 @@ impl Worker {
         self.queues.generation().store(self.generation, Release);
     }
 
-    fn serve(&mut self, notice: Notice) -> io::Result<Answer> {
-        let Notice { offset, slot, op, fua, task, .. } = notice;
-        let len = u64::from(notice.len);
+    /// How many chunks a request touches.
+    fn span(&self, Notice { offset, len, .. }: Notice) -> u64 {
+        ((offset + u64::from(len) - 1) >> self.chunk_shift) - (offset >> self.chunk_shift) + 1
+    }
+
+    /// Does what a notice asks, or returns `None` if that is to read or write.
+    fn serve(&mut self, notice: Notice) -> io::Result<Option<Answer>> {
+        let Notice { offset, len, slot, op, fua, task } = notice;
         if op == op::FLUSH {
-            return self.stack.flush().map(|()| Answer::default());
+            return self.stack.flush().map(|()| Some(Answer::default()));
         }
-        check_range(self.stack.size(), offset, len)?;
-        let span = ((offset + len - 1) >> self.chunk_shift) - (offset >> self.chunk_shift) + 1;
-        if task == task::LOCATE && span == 1 && fua == 0 {
+        check_range(self.stack.size(), offset, len.into())?;
+        if task == task::LOCATE && self.span(notice) == 1 && fua == 0 {
             let found = self.locate(offset);
             let needed =
                 if op == op::READ { answer::STORED | answer::ZEROS } else { answer::WRITABLE };
             if found.flags & needed != 0 {
-                return Ok(Answer { flags: found.flags | answer::UNSERVED, ..found });
+                return Ok(Some(Answer { flags: found.flags | answer::UNSERVED, ..found }));
             }
         }
-        let buffer = self.queues.slot(slot, if op == op::WRITE_ZEROES { 0 } else { len as usize });
-        // SAFETY: from its notice to our response a slot is ours. The router may read it meanwhile only
-        // for a write that we are asked to serve, and for that we only read it too.
-        let shared = || unsafe { buffer.as_slice() };
-        // SAFETY: as above.
-        let exclusive = || unsafe { buffer.as_mut_slice() };
+        // SAFETY: from its notice to our response a slot is ours, and the router leaves it alone
+        // while it is encoded or decoded.
+        let buffer = || unsafe { self.queues.slot(slot, len as usize).as_mut_slice() };
         match (task, op) {
             (task::ENCODE, _) => {
-                return self.stack.encode(exclusive(), offset).map(|()| Answer::default());
+                self.stack.encode(buffer(), offset).map(|()| Some(Answer::default()))
             }
             (task::DECODE, _) => {
-                return self.stack.decode(exclusive(), offset).map(|()| Answer::default());
+                self.stack.decode(buffer(), offset).map(|()| Some(Answer::default()))
             }
-            (_, op::READ) => self.stack.read(exclusive(), offset)?,
-            _ => {
-                self.uncommitted = true;
-                let written = if op == op::WRITE {
-                    self.stack.write(shared(), offset)
-                } else {
-                    self.stack.write_zeros(offset, len)
-                };
-                if span > MAX_SPAN {
-                    self.withdraw();
-                }
-                written?;
-                if fua != 0 {
-                    self.stack.flush()?;
-                }
+            (_, op::WRITE_ZEROES) => {
+                let zeroed = self.stack.write_zeros(offset, len.into());
+                self.note_write(notice);
+                zeroed.and_then(|()| self.answer(notice)).map(Some)
             }
+            _ => Ok(None),
         }
-        Ok(self.locate(offset))
+    }
+
+    fn transfer(&mut self, notices: &[Notice]) {
+        let describe = |notice: &Notice| {
+            let buffer = self.queues.slot(notice.slot, notice.len as usize);
+            // SAFETY: from its notice to our response a slot is ours, and no other notice names it.
+            // The router may read it meanwhile only for a write, and for that we only read it too.
+            let data = unsafe {
+                match notice.op {
+                    op::READ => Data::Read(buffer.as_mut_slice()),
+                    _ => Data::Write(buffer.as_slice()),
+                }
+            };
+            Transfer::new(notice.offset, data)
+        };
+        let mut batch: Vec<_> = notices.iter().map(describe).collect();
+        self.stack.transfer(&mut batch);
+        let results: Vec<_> = batch.into_iter().map(|transfer| transfer.result).collect();
+        notices
+            .iter()
+            .filter(|notice| notice.op != op::READ)
+            .for_each(|write| self.note_write(*write));
+        for (&notice, result) in notices.iter().zip(results) {
+            let answer = result.and_then(|()| self.answer(notice));
+            self.conclude(notice, answer);
+        }
+    }
+
+    /// For a write that has been tried, whether or not it succeeded.
+    fn note_write(&mut self, notice: Notice) {
+        self.uncommitted = true;
+        if self.span(notice) > MAX_SPAN {
+            self.withdraw();
+        }
+    }
+
+    /// The answer to a request that has been served, once that is as durable as it asked to be.
+    fn answer(&mut self, notice: Notice) -> io::Result<Answer> {
+        if notice.fua != 0 && notice.op != op::READ {
+            self.stack.flush()?;
+        }
+        Ok(self.locate(notice.offset))
     }
 
     /// Where the whole chunk around `offset` is, as far as the router can use that.

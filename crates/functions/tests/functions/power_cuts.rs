@@ -2,7 +2,9 @@
 
 use std::io;
 
-use byway_functions::{Backing, Crypt, Function, Layout, Mirror, Place, Qcow2, Secret, VolumeKey};
+use byway_functions::{
+    Backing, Crypt, Data, Function, Layout, Mirror, Place, Qcow2, Secret, Transfer, VolumeKey,
+};
 use proptest::prelude::*;
 
 use crate::simulator::Machine;
@@ -143,6 +145,28 @@ fn work(shape: Shape, machine: &Machine, model: &mut Model, random: &mut Random)
             7 | 8 => {
                 model.write(sector, &data[..512]);
                 write_past(&mut *disk, machine, &data[..512], offset)?;
+            }
+            10 | 11 => {
+                let mut pieces: Vec<_> = (sector..SECTORS)
+                    .step_by(1 + random.below(9))
+                    .zip(data.chunks(512))
+                    .map(|(sector, data)| (sector, data.to_vec(), random.below(3) > 0))
+                    .collect();
+                let mut batch = Vec::new();
+                for (sector, data, is_write) in &mut pieces {
+                    if *is_write {
+                        model.write(*sector, data);
+                    }
+                    batch.push(Transfer::new(
+                        *sector as u64 * 512,
+                        if *is_write { Data::Write(data) } else { Data::Read(data) },
+                    ));
+                }
+                disk.transfer(&mut batch);
+                batch.into_iter().try_for_each(|transfer| transfer.result)?;
+                assert!(
+                    pieces.iter().all(|(sector, data, _)| model.0[*sector].0.last() == Some(data))
+                );
             }
             9 => {
                 let mut found = data;

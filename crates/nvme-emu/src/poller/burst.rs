@@ -5,20 +5,20 @@
 //! only when few instructions lie between them.
 
 use arrayvec::ArrayVec;
-use byway_iommu_model::{DeviceId, Guard, Pasid, Table};
+use byway_iommu_model::{DeviceId, Pasid, Table};
 use byway_nvme::memory::{Stream, View};
 use byway_nvme::spec::Command;
 use byway_nvme::vendor::WindowId;
 
-use super::engine::BATCH;
+use super::engine::{BATCH, Turn};
 use super::memory::Copy;
 use super::{Lane, Ticket};
 use crate::data::Data;
-use crate::device::Shared;
+
+use crate::Medium;
 use crate::file::Open;
 use crate::meter::Kind;
 use crate::request::{Op, Request};
-use crate::{Client, Medium};
 
 /// Writes of this many bytes in one turn go around the cache, which spares reading the blocks that
 /// they replace. For fewer, waiting for the stores to reach memory costs more than that saves.
@@ -33,31 +33,24 @@ struct Allowed<'g> {
     medium: View<'g>,
 }
 
-/// The copies of one turn: `client`'s buffers, and windows of `pasid`.
+/// The copies of one turn, to and from windows of `pasid`.
 pub struct Burst<'g> {
-    guard: &'g Guard<'g>,
-    shared: &'g Shared,
-    client: &'g Client,
+    turn: Turn<'g>,
     pasid: Pasid,
     poller: usize,
     allowed: Option<Allowed<'g>>,
     copies: ArrayVec<(Ticket, Copy<'g>), BATCH>,
+    /// Writes to two places.
+    twins: ArrayVec<(Ticket, [Copy<'g>; 2]), BATCH>,
     written: usize,
 }
 
 impl<'g> Burst<'g> {
     #[inline(always)]
-    pub fn new(
-        guard: &'g Guard<'g>,
-        shared: &'g Shared,
-        client: &'g Client,
-        pasid: Pasid,
-        poller: usize,
-    ) -> Self {
+    pub fn new(turn: Turn<'g>, pasid: Pasid, poller: usize) -> Self {
         Self {
-            guard,
-            shared,
-            client,
+            turn,
+            twins: ArrayVec::new(),
             pasid,
             poller,
             allowed: None,
@@ -70,6 +63,29 @@ impl<'g> Burst<'g> {
     /// included, is left untouched for the general path.
     #[inline(always)]
     pub fn add(&mut self, ticket: Ticket, command: &Command, request: &Request) -> Option<usize> {
+        let (copy, open) = self.plan(command, request)?;
+        self.count(open, request);
+        self.push(ticket, copy);
+        Some(request.len as usize)
+    }
+
+    /// As [`add`](Self::add), for a write whose bytes go to two places.
+    pub fn add_twins(
+        &mut self,
+        ticket: Ticket,
+        command: &Command,
+        [first, second]: [&Request; 2],
+    ) -> Option<usize> {
+        let (one, open) = self.plan(command, first).filter(|_| first.op == Op::Write)?;
+        let (other, other_open) = self.plan(command, second)?;
+        self.count(open, first);
+        self.count(other_open, second);
+        self.twins.push((ticket, [one, other]));
+        Some(2 * first.len as usize)
+    }
+
+    #[inline(always)]
+    fn plan(&mut self, command: &Command, request: &Request) -> Option<(Copy<'g>, &'g Open)> {
         let (is_write, len) = (request.op == Op::Write, request.len as usize);
         if !(is_write || request.op == Op::Read) || request.fua {
             return None;
@@ -79,16 +95,18 @@ impl<'g> Burst<'g> {
             Some(allowed) if allowed.asked == asked => allowed,
             _ => self.allowed.insert(self.ask(asked, request)?),
         };
-        let data =
-            Data::new(self.client, self.guard, command, len, request.buffer_access()?).ok()?;
-        let copy = Copy::plan(request, allowed.table, allowed.medium, data)?;
-        if is_write {
-            allowed.open.state.note_direct_write();
-            self.written += len;
+        let Turn { client, guard, .. } = self.turn;
+        let data = Data::new(client, guard, command, len, request.buffer_access()?).ok()?;
+        Some((Copy::plan(request, allowed.table, allowed.medium, data)?, allowed.open))
+    }
+
+    #[inline(always)]
+    fn count(&mut self, open: &Open, request: &Request) {
+        if request.op == Op::Write {
+            open.state.note_direct_write();
+            self.written += request.len as usize;
         }
-        allowed.open.meter.count_direct(self.poller, Kind::of(request.op), request.len);
-        self.push(ticket, copy);
-        Some(len)
+        open.meter.count_direct(self.poller, Kind::of(request.op), request.len);
     }
 
     /// Takes a copy that the general path has planned.
@@ -99,20 +117,20 @@ impl<'g> Burst<'g> {
 
     #[inline(always)]
     fn ask(&self, asked: (DeviceId, WindowId, bool), request: &Request) -> Option<Allowed<'g>> {
+        let Turn { shared, guard, .. } = self.turn;
         let Medium::Memory(medium) =
-            self.shared.medium(request.device).filter(|_| self.shared.timing.is_none())?
+            shared.medium(request.device).filter(|_| shared.timing.is_none())?
         else {
             return None;
         };
-        let window = self
-            .shared
+        let window = shared
             .iommu
-            .window(self.guard, self.pasid, request.window.0, request.device, request.file_access())
+            .window(guard, self.pasid, request.window.0, request.device, request.file_access())
             .ok()?
             .get();
         Some(Allowed {
             asked,
-            table: window.mapping.table(self.guard).get(),
+            table: window.mapping.table(guard).get(),
             open: &window.file,
             medium: medium.view(),
         })
@@ -128,8 +146,21 @@ impl<'g> Burst<'g> {
         }
         self.copies.iter().for_each(|(_, copy)| copy.move_bytes(stream.as_mut()));
         drop(stream);
-        self.client.counters[self.poller].add_direct_ops(self.copies.len());
+        self.turn.client.counters[self.poller].add_direct_ops(self.copies.len());
         // Together, because the host is polling the lines that they go to.
         self.copies.iter().for_each(|(ticket, copy)| lane.complete(*ticket, copy.outcome()));
+        if !self.twins.is_empty() {
+            self.run_twins(lane);
+        }
+    }
+
+    #[inline(never)]
+    fn run_twins(&self, lane: &mut Lane) {
+        let mut stream = Stream::default();
+        self.twins.iter().flat_map(|(_, copies)| copies).for_each(|copy| copy.prefetch(true));
+        self.twins.iter().for_each(|(_, [one, other])| one.write_with(other, &mut stream));
+        drop(stream);
+        self.turn.client.counters[self.poller].add_direct_ops(2 * self.twins.len());
+        self.twins.iter().for_each(|(ticket, [one, _])| lane.complete(*ticket, one.outcome()));
     }
 }

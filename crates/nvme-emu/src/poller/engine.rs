@@ -7,7 +7,7 @@ use byway_nvme::spec::{Command, Status};
 
 use super::block::{BlockIo, Transfer};
 use super::burst::Burst;
-use super::chain::Turn;
+
 use super::delay::Delayed;
 use super::memory::{self, Copy};
 use super::{Lane, Mailbox, Ticket};
@@ -38,6 +38,14 @@ pub enum Step<'g> {
     Deferred,
 }
 
+/// What a lane's turn translates with. Buffers are in `client`'s memory.
+#[derive(Clone, Copy)]
+pub struct Turn<'g> {
+    pub guard: &'g Guard<'g>,
+    pub shared: &'g Shared,
+    pub client: &'g Arc<Client>,
+}
+
 /// A command that the IOMMU has allowed.
 pub struct Admitted<'g> {
     pub ticket: Ticket,
@@ -60,31 +68,22 @@ pub struct Engine {
 impl Engine {
     /// Gives a lane its turn: its deferred commands if it has any, or else up to `ready` new ones.
     #[inline]
-    pub fn turn(
-        &mut self,
-        guard: &Guard<'_>,
-        shared: &Shared,
-        client: &Arc<Client>,
-        key: usize,
-        lane: &mut Lane,
-        ready: u32,
-    ) -> Work {
-        let mut burst = Burst::new(guard, shared, client, client.pasid, self.index);
+    pub fn turn(&mut self, turn: Turn<'_>, key: usize, lane: &mut Lane, ready: u32) -> Work {
+        let mut burst = Burst::new(turn, turn.client.pasid, self.index);
         let (retries, mut work) = (lane.deferred.len().min(BATCH), Work::default());
         for _ in 0..retries {
             // A deferred command was paid for when it was taken.
             if let Some((ticket, command)) = lane.deferred.pop_front() {
-                self.start(guard, shared, client, lane, &mut burst, ticket, &command);
+                self.start(turn, lane, &mut burst, ticket, &command);
             }
         }
         for _ in 0..if retries > 0 { 0 } else { ready } {
             let (ticket, command) = lane.take(key);
-            let copied = Request::decode(&command, client)
+            let copied = Request::decode(&command, turn.client)
                 .ok()
                 .and_then(|request| burst.add(ticket, &command, &request));
-            work.bytes += copied.unwrap_or_else(|| {
-                self.start(guard, shared, client, lane, &mut burst, ticket, &command)
-            });
+            work.bytes +=
+                copied.unwrap_or_else(|| self.start(turn, lane, &mut burst, ticket, &command));
             work.commands += 1;
             if work.bytes >= TURN_BYTES {
                 break;
@@ -92,7 +91,7 @@ impl Engine {
         }
         burst.run(lane);
         if lane.chains.has_work() {
-            self.run_chains(Turn { guard, shared, client }, lane, &mut work);
+            self.run_chains(turn, lane, &mut work);
         }
         work
     }
@@ -105,30 +104,19 @@ impl Engine {
 
     /// The general path, for any command. Returns how many bytes it moves.
     #[inline(never)]
-    #[allow(clippy::too_many_arguments, reason = "the poller's parts are borrowed one by one")]
     fn start<'g>(
         &mut self,
-        guard: &'g Guard<'g>,
-        shared: &'g Shared,
-        client: &'g Arc<Client>,
+        turn: Turn<'g>,
         lane: &mut Lane,
         burst: &mut Burst<'g>,
         ticket: Ticket,
         command: &Command,
     ) -> usize {
-        let mut bytes = 0;
+        let (client, mut bytes) = (turn.client, 0);
         let step = Request::decode(command, client).and_then(|request| {
-            self.serve(
-                guard,
-                shared,
-                client,
-                client.pasid,
-                ticket,
-                command,
-                request,
-                false,
-                &mut bytes,
-            )
+            let step = self.serve(turn, client.pasid, ticket, command, request, false)?;
+            bytes = request.bytes();
+            Ok(step)
         });
         match step {
             Ok(Step::Copy(copy)) => burst.push(ticket, copy),
@@ -140,27 +128,23 @@ impl Engine {
             }
             // Chains are not requests, so that plain commands pay nothing for them.
             Err(_) if command.opcode == byway_nvme::chain::RUN => {
-                Turn { guard, shared, client }.start(lane, ticket, command);
+                turn.start(lane, ticket, command);
             }
             Err(failure) => lane.complete(ticket, Err(failure)),
         }
         bytes
     }
 
-    /// Serves a request on a window of `pasid`, with the buffer that `command` names in `client`'s
-    /// memory. With `kernel`, a worker gets it even if the medium could serve it.
-    #[allow(clippy::too_many_arguments, reason = "the poller's parts are borrowed one by one")]
+    /// Serves a request on a window of `pasid`, with the buffer that `command` names. With `kernel`, a
+    /// worker gets it even if the medium could serve it.
     pub fn serve<'g>(
         &mut self,
-        guard: &'g Guard<'g>,
-        shared: &'g Shared,
-        client: &'g Arc<Client>,
+        Turn { guard, shared, client }: Turn<'g>,
         pasid: Pasid,
         ticket: Ticket,
         command: &Command,
         request: Request,
         kernel: bool,
-        bytes: &mut usize,
     ) -> Result<Step<'g>, Failure> {
         let window = shared.iommu.window(
             guard,
@@ -176,7 +160,7 @@ impl Engine {
             .buffer_access()
             .map(|access| Data::new(client, guard, command, len, access))
             .transpose()?;
-        *bytes += if data.is_some() || request.op == Op::WriteZeroes { len } else { 0 };
+
         let direct = match (
             request.op,
             shared.medium(request.device).ok_or(Status::INVALID_NAMESPACE)?,

@@ -64,8 +64,14 @@ impl<'g> Copy<'g> {
         match (self.is_write, stream) {
             (false, _) => self.buffer.copy_from_view(self.blocks),
             (true, None) => self.blocks.copy_from_view(self.buffer),
-            (true, Some(stream)) => stream.copy(self.buffer, self.blocks),
+            (true, Some(stream)) => stream.copy(self.buffer, [self.blocks]),
         }
+    }
+
+    /// Makes this write and its twin. Both get the same bytes, even if the buffer is changing.
+    #[inline]
+    pub fn write_with(&self, twin: &Self, stream: &mut Stream) {
+        stream.copy(self.buffer, [self.blocks, twin.blocks]);
     }
 
     /// How it went, once the bytes have moved.

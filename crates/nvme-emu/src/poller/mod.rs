@@ -30,11 +30,11 @@ use slab::Slab;
 
 use self::block::BlockIo;
 pub use self::chain::Function;
-use self::engine::{BATCH, Engine};
+use self::engine::{BATCH, Engine, Turn};
 use self::fair::Scheduler;
 pub use self::lane::{Lane, Sq, Ticket};
 pub use self::mailbox::{LaneId, Mailbox, Message};
-use self::pace::Pace;
+use self::pace::{Pace, Rest};
 use self::router::Routers;
 pub use self::uring::{Registration, Registry};
 use self::uring::{Ring, Tag};
@@ -47,8 +47,6 @@ use crate::shortcut::Channels;
 const CLOCK_ROUNDS: u32 = 32;
 /// How long a lane may be idle, while others are busy, before it is parked.
 const PARK_AFTER: Duration = Duration::from_millis(1);
-/// The longest nap while there are lanes whose hosts never kick.
-const MAX_NAP: Duration = Duration::from_millis(4);
 /// How long to poll a drive that raises no interrupts before napping between looks.
 const DRIVE_SPIN: Duration = Duration::from_millis(1);
 
@@ -153,8 +151,11 @@ impl Poller {
                 self.routers.park(false);
             }
             let awaits_workers = self.engine.has_delegated();
-            if let Some(idle) = self.pace.time_to_sleep(worked, awaits_workers, now) {
-                self.sleep(idle);
+            let awaits_function = self.routers.awaits_function_on(self.pace.cpu);
+            if let Some(rest) =
+                self.pace.time_to_sleep(worked, awaits_workers, awaits_function, now)
+            {
+                self.sleep(rest);
             }
         }
     }
@@ -172,19 +173,11 @@ impl Poller {
             {
                 (worked, lane.used) = (true, true);
                 let guard = self.reader.enter();
+                let turn = Turn { guard: &guard, shared, client };
                 let work = match client.router() {
-                    None => self.engine.turn(&guard, shared, client, key, lane, ready),
+                    None => self.engine.turn(turn, key, lane, ready),
                     Some(id) => lane.measure(|lane| {
-                        self.routers.turn(
-                            &mut self.engine,
-                            &guard,
-                            shared,
-                            id,
-                            client,
-                            key,
-                            lane,
-                            ready,
-                        );
+                        self.routers.turn(&mut self.engine, turn, id, key, lane, ready)
                     }),
                 };
                 drop(guard);
@@ -231,7 +224,7 @@ impl Poller {
         worked
     }
 
-    fn sleep(&mut self, idle: Duration) {
+    fn sleep(&mut self, Rest { idle, nap }: Rest) {
         let polls_drive = self.engine.block.channels.wakers().any(|waker| waker.is_none());
         if polls_drive && idle < DRIVE_SPIN {
             return;
@@ -250,7 +243,7 @@ impl Poller {
         }
         let BlockIo { ring, channels, .. } = &mut self.engine.block;
         channels.wakers().flatten().for_each(|other| ring.wake_on(other));
-        let nap = (polls_drive || !self.lanes.active.is_empty()).then(|| (idle / 8).min(MAX_NAP));
+        let nap = (polls_drive || !self.lanes.active.is_empty()).then_some(nap);
         let release = self.scheduler.next_release().map(|time| time - Instant::now());
         let nap = nap.into_iter().chain(release).min();
         self.engine.mailbox.sleep(|| self.engine.block.ring.wait(nap));

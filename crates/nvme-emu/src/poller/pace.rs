@@ -11,6 +11,24 @@ const MAX_SPIN: Duration = Duration::from_micros(200);
 /// A host on another CPU that was answered this recently is taken to be about to ask again.
 const NEIGHBOUR: Duration = Duration::from_micros(30);
 
+/// The longest nap while there are lanes whose hosts never kick.
+const MAX_NAP: Duration = Duration::from_millis(4);
+/// The nap that lets another thread have the CPU, whose kick usually ends it. Yielding would not do:
+/// the scheduler goes on preferring a poller for as long as its priority is higher.
+const WAY_NAP: Duration = Duration::from_micros(50);
+
+/// The same for a function that is at work, since each interruption costs it about 10 µs.
+const FUNCTION_NAP: Duration = Duration::from_micros(250);
+
+/// A decision to sleep.
+#[derive(Clone, Copy, Debug)]
+pub struct Rest {
+    /// How long there has been no work.
+    pub idle: Duration,
+    /// How long to sleep if some work would not wake the poller.
+    pub nap: Duration,
+}
+
 /// What a poller has seen lately of its work and its hosts.
 #[derive(Debug)]
 pub struct Pace {
@@ -23,6 +41,8 @@ pub struct Pace {
     answered_here: bool,
     answered_elsewhere: bool,
     last_elsewhere: Instant,
+    /// Whether a function on this CPU is at work, and not just waiting for something else.
+    pub function_is_due: bool,
 }
 
 impl Default for Pace {
@@ -36,6 +56,7 @@ impl Default for Pace {
             answered_here: false,
             answered_elsewhere: false,
             last_elsewhere: Instant::now(),
+            function_is_due: false,
         }
     }
 }
@@ -57,19 +78,20 @@ impl Pace {
         }
     }
 
-    /// Whether a host that has its answer may be waiting for this very CPU.
+    /// Whether a host that has its answer, or a function, may be waiting for this very CPU.
     #[inline]
     pub fn is_in_the_way(&self) -> bool {
-        self.answered_here
+        self.answered_here || self.function_is_due
     }
 
-    /// After some rounds: how long the poller has been idle, if it should now sleep.
+    /// After some rounds: whether to sleep. `awaits_function` is about one that runs on this CPU.
     pub fn time_to_sleep(
         &mut self,
         worked: bool,
         awaits_workers: bool,
+        awaits_function: bool,
         now: Instant,
-    ) -> Option<Duration> {
+    ) -> Option<Rest> {
         let idle = now - self.last_work;
         if std::mem::take(&mut self.answered_elsewhere) {
             self.last_elsewhere = now;
@@ -80,14 +102,23 @@ impl Pace {
             }
             self.last_work = now;
         }
-        if std::mem::take(&mut self.answered_here) && now - self.last_elsewhere > NEIGHBOUR {
-            return Some(Duration::ZERO);
+        let (answered, is_due) =
+            (std::mem::take(&mut self.answered_here), std::mem::take(&mut self.function_is_due));
+        let is_alone = now - self.last_elsewhere > NEIGHBOUR;
+        if is_due
+            || (answered && (is_alone || awaits_function))
+            || (awaits_function && is_alone && !worked)
+        {
+            return Some(Rest {
+                idle: Duration::ZERO,
+                nap: if is_due { FUNCTION_NAP } else { WAY_NAP },
+            });
         }
         // A worker that is serving one of our commands may need this very CPU.
         let must_make_way = awaits_workers && !worked && !self.courtesy.give_way(now);
         let patience = if must_make_way { SpinBudget::LEAST } else { self.spin.get() };
         let is_time = !worked && idle > patience;
         self.has_slept |= is_time;
-        is_time.then_some(idle)
+        is_time.then(|| Rest { idle, nap: (idle / 8).min(MAX_NAP) })
     }
 }

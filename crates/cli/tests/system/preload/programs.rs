@@ -19,6 +19,7 @@ tests![
     fsx(ext4),
     fsx(xfs),
     pipelines,
+    a_fortified_c_program,
 ];
 roles![wiredtiger_user];
 
@@ -189,5 +190,35 @@ END
         sha256sum numbers again sorted fresh"#;
     let direct = compare(&Rig::new()?, script)?;
     ensure!(direct > 1000, "{direct} went direct");
+    Ok(())
+}
+
+/// The lengths are unknown to the compiler, so it calls the checking forms.
+fn a_fortified_c_program() -> Result<()> {
+    need_tool("gcc")?;
+    let script = r#"
+        seq 100000 > numbers
+        gcc -O2 -D_FORTIFY_SOURCE=3 -D_FILE_OFFSET_BITS=64 -xc - -o program <<'END'
+#include <fcntl.h>
+#include <stdio.h>
+#include <unistd.h>
+int main(int one, char **names) {
+    char bytes[64];
+    int fd = open("numbers", one * O_RDWR);
+    for (int n = 0; n < 2000; n++)
+        if (pread(fd, bytes, 9 * one, n * 77) != 9 || read(fd, bytes + 9, 5 * one) != 5 ||
+            pwrite(fd, bytes, 14, 300000 + n * 14) != 14)
+            return 1;
+    printf("%o\n", fcntl(fd, F_GETFL));
+    FILE *stream = fdopen(fd, "r");
+    printf("%.*s\n", (int)fread(bytes, 1, 20 * one, stream), bytes);
+    return fclose(stream);
+}
+END
+        for name in __open64_2 __pread64_chk __read_chk fcntl64; do grep -c $name program; done
+        ./program
+        sha256sum numbers"#;
+    let direct = compare(&Rig::new()?, script)?;
+    ensure!(direct > 5000, "{direct} went direct");
     Ok(())
 }

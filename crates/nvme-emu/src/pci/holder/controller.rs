@@ -23,7 +23,6 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const CSTS_SHUTDOWN: u32 = 3 << 2;
 
 pub(super) struct Controller {
-    pub function: Function,
     pub bar: Span,
     pub limits: Limits,
     /// How many I/O queue pairs the controller grants.
@@ -34,6 +33,8 @@ pub(super) struct Controller {
     iova: u64,
     /// Absent while the controller is stopped.
     admin: Option<HostQueue>,
+    /// Last, because its group stays busy for as long as the BAR is mapped.
+    pub function: Function,
 }
 
 impl Controller {

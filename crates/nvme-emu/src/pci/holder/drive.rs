@@ -30,11 +30,12 @@ struct Loan {
 }
 
 pub(super) struct Drive {
-    pub controller: Controller,
     /// Carries the kernel's requests.
     pub queue: DriveQueue,
     loan: Option<Loan>,
     resets: u32,
+    /// Last, since the queues have its doorbells mapped.
+    pub controller: Controller,
 }
 
 impl Drive {

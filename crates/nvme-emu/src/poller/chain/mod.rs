@@ -13,16 +13,17 @@ use std::time::Instant;
 
 use byway_bpf_chains::chain::{self, Chain, Read, SCRATCH_BYTES};
 use byway_bpf_chains::{Compiled, Engine as _};
-use byway_iommu_model::{Access, DeviceId, Guard, Seen};
+use byway_iommu_model::{Access, DeviceId, Seen};
 use byway_nvme::chain::{self as wire, INLINE_BYTES};
 use byway_nvme::spec::{Command, Status};
 use byway_nvme::vendor::Handle;
 use slab::Slab;
 
 use self::reads::Located;
+use super::engine::Turn;
 use super::{Lane, Ticket};
 use crate::data::Data;
-use crate::device::Shared;
+
 use crate::dma::Region;
 use crate::failure::{self, Failure};
 use crate::file::Window;
@@ -148,14 +149,6 @@ impl Chains {
             _claim: claim,
         })))
     }
-}
-
-/// What a lane's turn translates with.
-#[derive(Clone, Copy)]
-pub struct Turn<'g> {
-    pub guard: &'g Guard<'g>,
-    pub shared: &'g Shared,
-    pub client: &'g Arc<Client>,
 }
 
 impl<'g> Turn<'g> {

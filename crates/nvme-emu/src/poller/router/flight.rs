@@ -15,12 +15,10 @@ use byway_nvme::spec::Status;
 
 use super::session::Session;
 use super::{Arrival, Outbox};
-use crate::Client;
 use crate::data::Data;
-use crate::device::Shared;
 use crate::failure::{Failure, Outcome};
 use crate::poller::Ticket;
-use crate::poller::engine::{Engine, Step};
+use crate::poller::engine::{Engine, Step, Turn};
 use crate::poller::memory::Copy;
 use crate::request::{Op, Request};
 
@@ -81,23 +79,16 @@ impl Flight {
 /// What a session needs of its poller while it works.
 pub struct Pass<'p, 'g> {
     engine: &'p mut Engine,
-    guard: &'g Guard<'g>,
-    shared: &'g Shared,
-    buffers: &'g Arc<Client>,
+    /// Its client's memory is the slots.
+    slots: Turn<'g>,
     pub(super) outbox: &'p mut Outbox,
     /// Steps to and from slots. They are copied together, so that their cache misses overlap.
     copies: Vec<(u16, Copy<'g>)>,
 }
 
 impl<'p, 'g> Pass<'p, 'g> {
-    pub(super) fn new(
-        engine: &'p mut Engine,
-        guard: &'g Guard<'g>,
-        shared: &'g Shared,
-        buffers: &'g Arc<Client>,
-        outbox: &'p mut Outbox,
-    ) -> Self {
-        Self { engine, guard, shared, buffers, outbox, copies: Vec::new() }
+    pub(super) fn new(engine: &'p mut Engine, slots: Turn<'g>, outbox: &'p mut Outbox) -> Self {
+        Self { engine, slots, outbox, copies: Vec::new() }
     }
 }
 
@@ -149,7 +140,7 @@ impl Session {
         let Context { op, len, .. } = flight.context;
         if verdict == ZEROS {
             let zeroed = flight
-                .data(pass.guard, Access::WRITE)
+                .data(pass.slots.guard, Access::WRITE)
                 .and_then(|mut data| data.visit(len as usize, |_, part| part.view.zero()));
             flight.arrival.client.counters[pass.engine.index].add_direct();
             return self.land(pass, key, Some(zeroed.map(|()| 0)));
@@ -171,7 +162,7 @@ impl Session {
                     buffer.slice(done, part.view.len()).copy_from_view(part.view)
                 })
             };
-            if let Err(failure) = flight.data(pass.guard, Access::READ).and_then(copy) {
+            if let Err(failure) = flight.data(pass.slots.guard, Access::READ).and_then(copy) {
                 return self.land(pass, key, Some(Err(failure)));
             }
         }
@@ -205,18 +196,14 @@ impl Session {
         let (guest, command) = (Arc::clone(&flight.arrival.client), flight.arrival.command);
         let started = match flight.slot.filter(|_| request.buffer_access().is_some()) {
             Some(slot) => {
-                let command =
-                    command.with_buffer(NotifyQueues::slot_offset(slot) as u64, request.len as u32);
+                let (iova, len) = (NotifyQueues::slot_offset(slot) as u64, request.len as u32);
                 match pass.engine.serve(
-                    pass.guard,
-                    pass.shared,
-                    pass.buffers,
+                    pass.slots,
                     self.pasid,
                     ticket,
-                    &command,
+                    &command.with_buffer(iova, len),
                     request,
                     kernel,
-                    &mut 0,
                 ) {
                     Ok(Step::Copy(copy)) => {
                         guest.counters[pass.engine.index].add_direct();
@@ -226,15 +213,12 @@ impl Session {
                 }
             }
             None => pass.engine.serve(
-                pass.guard,
-                pass.shared,
-                &guest,
+                Turn { client: &guest, ..pass.slots },
                 self.pasid,
                 ticket,
                 &command,
                 request,
                 kernel,
-                &mut 0,
             ),
         };
         if matches!(started, Ok(Step::Copy(_) | Step::Done(_))) {
@@ -308,7 +292,7 @@ impl Session {
         let outcome =
             match (Status(flight.context.status & STATUS_BITS), flight.context.op, flight.slot) {
                 (Status::SUCCESS, op::READ, Some(slot)) => {
-                    flight.data(pass.guard, Access::WRITE).and_then(|mut data| {
+                    flight.data(pass.slots.guard, Access::WRITE).and_then(|mut data| {
                         let buffer = self.queues.slot(slot, data.left());
                         data.visit(buffer.len(), |done, part| {
                             part.view.copy_from_view(buffer.slice(done, part.view.len()))

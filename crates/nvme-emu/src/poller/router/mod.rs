@@ -13,13 +13,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use byway_iommu_model::{Guard, Pasid, Reader};
+use byway_iommu_model::{Pasid, Reader};
 use byway_nvme::spec::{Command, Status};
 use slab::Slab;
 
 pub use self::control::{Attachment, RoutedDisk};
 use self::session::Session;
-use super::engine::Engine;
+use super::engine::{Engine, Turn};
 use super::uring::Tag;
 use super::{Lane, Poller, Ticket};
 use crate::Client;
@@ -87,6 +87,8 @@ pub struct Routers {
     active: Vec<usize>,
     /// Finished commands, on their way to their lanes.
     done: Vec<(Ticket, Outcome)>,
+    /// Whether a function has been given requests, or has answered, since the poller last made way.
+    has_worked: bool,
 }
 
 impl Routers {
@@ -118,21 +120,18 @@ impl Routers {
 
     /// Gives a lane of a routed disk its turn.
     #[inline(never)]
-    #[allow(clippy::too_many_arguments, reason = "the poller's parts are borrowed one by one")]
     pub fn turn(
         &mut self,
         engine: &mut Engine,
-        guard: &Guard<'_>,
-        shared: &Shared,
+        turn: Turn<'_>,
         id: RouterId,
-        client: &Arc<Client>,
         key: usize,
         lane: &mut Lane,
         ready: u32,
     ) {
         match self.get(id) {
             Some(Router { session: Some(session), outbox, .. }) if !session.leaving => {
-                if !session.turn(engine, guard, shared, client, key, lane, ready, outbox) {
+                if !session.turn(engine, turn, key, lane, ready, outbox) {
                     return;
                 }
             }
@@ -140,7 +139,7 @@ impl Routers {
                 let arrivals = (0..ready).map(|_| lane.take(key));
                 let arrivals = arrivals.map(|(ticket, command)| Arrival {
                     ticket,
-                    client: Arc::clone(client),
+                    client: Arc::clone(turn.client),
                     command,
                 });
                 router.outbox.waiting.extend(arrivals);
@@ -169,10 +168,13 @@ impl Routers {
             if let Some(session) =
                 router.session.as_mut().filter(|session| session.has_work(&router.outbox))
             {
-                (worked, router.used) = (true, true);
+                (worked, router.used, self.has_worked) = (true, true, true);
                 session.poll(engine, &reader.enter(), shared, &mut router.outbox);
             }
-            router.session.iter_mut().for_each(|session| session.notify(&shared.interrupter, cpu));
+            self.has_worked |= router
+                .session
+                .as_mut()
+                .is_some_and(|session| session.notify(&shared.interrupter, cpu));
             if let Some(session) =
                 router.session.take_if(|session| session.leaving && session.is_empty())
             {
@@ -194,7 +196,8 @@ impl Routers {
     }
 
     /// Whether a function that has work to do is waiting for this CPU.
-    fn should_yield(&self, cpu: u32) -> bool {
+    #[inline]
+    pub fn awaits_function_on(&self, cpu: u32) -> bool {
         self.active.iter().any(|&key| {
             self.all[key].session.as_ref().is_some_and(|session| session.is_busy_on(cpu))
         })
@@ -292,8 +295,8 @@ impl Poller {
             }
         }
         drop(done);
-        if !worked && !busy && self.routers.should_yield(self.pace.cpu) {
-            std::thread::yield_now();
+        if !worked && !busy && self.routers.awaits_function_on(self.pace.cpu) {
+            self.pace.function_is_due |= std::mem::take(&mut self.routers.has_worked);
         }
         worked
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use arrayvec::ArrayVec;
 use byway_iommu_model::{Guard, Pasid};
-use byway_nvme::notify::verdict::{FAST, FUNCTION, HOOK_ON_ERROR};
+use byway_nvme::notify::verdict::{FAST, FUNCTION, HOOK_ON_ERROR, TWIN};
 use byway_nvme::notify::{
     Answer, Attach, Context, Notice, NotifyQueues, Position, SLOT_BYTES, SLOTS, answer, op,
 };
@@ -22,7 +22,7 @@ use crate::device::Shared;
 use crate::failure::{Failure, Outcome};
 use crate::interrupt::Interrupter;
 use crate::poller::burst::Burst;
-use crate::poller::engine::{BATCH, Engine, Step, TURN_BYTES};
+use crate::poller::engine::{BATCH, Engine, Step, TURN_BYTES, Turn};
 use crate::poller::{Lane, Ticket};
 use crate::request::{Op, Request};
 
@@ -107,22 +107,20 @@ impl Session {
 
     /// Starts up to `ready` of a lane's commands. Returns whether any is left for [`poll`](Self::poll).
     ///
-    /// A command that goes to one file and is done at once, which is the usual case, leaves no state.
+    /// A command that goes only to files and is done at once, which is the usual case, leaves no state.
     #[inline]
-    #[allow(clippy::too_many_arguments, reason = "the poller's parts are borrowed one by one")]
     pub(super) fn turn(
         &mut self,
         engine: &mut Engine,
-        guard: &Guard<'_>,
-        shared: &Shared,
-        client: &Arc<Client>,
+        turn: Turn<'_>,
         key: usize,
         lane: &mut Lane,
         ready: u32,
         outbox: &mut Outbox,
     ) -> bool {
+        let client = turn.client;
         let counters = &client.counters[engine.index];
-        let mut burst = Burst::new(guard, shared, client, self.pasid, engine.index);
+        let mut burst = Burst::new(turn, self.pasid, engine.index);
         let mut others = ArrayVec::<_, BATCH>::new();
         let mut bytes = 0;
         for _ in 0..ready {
@@ -143,6 +141,14 @@ impl Session {
                 }
             };
             let verdict = self.classifier.run(&mut context);
+            if verdict.is_some_and(|verdict| verdict & !HOOK_ON_ERROR == FAST | TWIN)
+                && let (Ok(first), Ok(second)) =
+                    (self.request(&context, 0), self.request(&context, 1))
+                && let Some(len) = burst.add_twins(ticket, &command, [&first, &second])
+            {
+                bytes += len;
+                continue;
+            }
             let Some(verdict) = verdict.filter(|verdict| verdict & !HOOK_ON_ERROR == FAST) else {
                 others.push((
                     self.flights.insert(Flight::new(arrival(), context, self.generation)),
@@ -160,9 +166,8 @@ impl Session {
             let step = Flight::step_name(self.flights.vacant_key(), 0);
             let started = request.and_then(|request| {
                 let ticket = Ticket { sq: 0, cid: step, ..ticket };
-                engine.serve(
-                    guard, shared, client, self.pasid, ticket, &command, request, false, &mut bytes,
-                )
+                bytes += request.bytes();
+                engine.serve(turn, self.pasid, ticket, &command, request, false)
             });
             match started {
                 Ok(Step::Copy(copy)) => burst.push(ticket, copy),
@@ -180,7 +185,7 @@ impl Session {
         burst.run(lane);
         if !others.is_empty() {
             let buffers = Arc::clone(&self.client);
-            let mut pass = Pass::new(engine, guard, shared, &buffers, outbox);
+            let mut pass = Pass::new(engine, Turn { client: &buffers, ..turn }, outbox);
             others.into_iter().for_each(|(key, verdict)| self.dispatch(&mut pass, key, verdict));
             self.settle(&mut pass);
         }
@@ -233,7 +238,7 @@ impl Session {
         outbox: &mut Outbox,
     ) {
         let buffers = Arc::clone(&self.client);
-        let mut pass = Pass::new(engine, guard, shared, &buffers, outbox);
+        let mut pass = Pass::new(engine, Turn { guard, shared, client: &buffers }, outbox);
         if self.leaving {
             (0..SLOTS.into()).for_each(|slot| {
                 self.on_response(&mut pass, slot, Status::SUCCESS, Answer::default())
@@ -312,10 +317,11 @@ impl Session {
         }
     }
 
-    /// Shows the function its new notices, and wakes it if need be.
+    /// Shows the function its new notices, and wakes it if need be. Returns whether there were any.
     #[inline]
-    pub(super) fn notify(&mut self, interrupter: &Interrupter, cpu: u32) {
-        if std::mem::take(&mut self.unpublished) {
+    pub(super) fn notify(&mut self, interrupter: &Interrupter, cpu: u32) -> bool {
+        let has_notices = std::mem::take(&mut self.unpublished);
+        if has_notices {
             if self.queues.flags.device_cpu() != cpu {
                 self.queues.flags.set_device_cpu(cpu);
             }
@@ -324,5 +330,6 @@ impl Session {
                 interrupter.signal(self.interrupt.as_fd());
             }
         }
+        has_notices
     }
 }
