@@ -96,7 +96,8 @@ impl Tally {
             let is_cold = self.ops == 0 && sample.ops == 1;
             let share = start.elapsed().div_duration_f64(turn);
             self.ops = (ops as f64 / share.max(0.1)).ceil() as u64;
-            if share >= 0.6 && !is_cold {
+            // A contender that does fewer than it is asked for has no more to give.
+            if (share >= 0.6 || sample.ops < ops) && !is_cold {
                 self.is_slow = ops == 1 && share > 4.0;
                 self.samples.push(sample);
                 return Ok(());
@@ -174,6 +175,14 @@ mod tests {
             let elapsed = Duration::from_nanos(nanos * ops);
             Ok(Sample { ops, elapsed, cpu: elapsed * 2 })
         })
+    }
+
+    #[test]
+    fn a_contender_that_cannot_fill_its_turn_still_ends() {
+        let capped = SelfTimed(|ops: u64, meter: &Meter| meter.time(ops.min(100), || Ok(())));
+        let options = Options { duration: Duration::from_secs(3600), ..Options::default() };
+        let rows = measure("cell", Cell::default().byway("a", capped), &options).unwrap().rows;
+        assert_eq!(rows[0].rounds_ns.len(), options.rounds as usize);
     }
 
     #[test]

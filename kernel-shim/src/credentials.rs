@@ -37,7 +37,7 @@ impl Credentials {
         });
         let (daemon, privileges) = DAEMON.as_ref().map_err(|errno| *errno)?;
         let result = self
-            .set_ids()
+            .replace(daemon)
             .and_then(|()| {
                 set_capabilities(
                     None,
@@ -46,13 +46,20 @@ impl Credentials {
             })
             .and_then(|()| action());
         set_capabilities(None, *privileges)
-            .and_then(|()| daemon.set_ids())
+            .and_then(|()| daemon.replace(self))
             .expect("a thread can take back its own identity");
         result
     }
 
-    fn set_ids(&self) -> Result<()> {
-        set_thread_groups(&self.groups)?;
-        set_fs_ids(self.uid, self.gid)
+    /// Gives these ids to a thread that may have `old`'s. Each change is dear, so none is made in vain.
+    fn replace(&self, old: &Self) -> Result<()> {
+        if self.groups != old.groups {
+            set_thread_groups(&self.groups)?;
+        }
+        if (self.uid, self.gid) == (old.uid, old.gid) {
+            Ok(())
+        } else {
+            set_fs_ids(self.uid, self.gid)
+        }
     }
 }

@@ -25,6 +25,13 @@ pub fn cached_bytes(file: BorrowedFd<'_>) -> Result<u64> {
     cachestat(file, 0, 0).map(|pages| pages.cached * rustix::param::page_size() as u64)
 }
 
+/// Whether the range has some bytes, and all of their pages are in the cache.
+pub fn holds(file: BorrowedFd<'_>, range: &Range<u64>) -> bool {
+    let page = rustix::param::page_size() as u64;
+    let wanted = range.end.div_ceil(page) - range.start / page;
+    !range.is_empty() && stat(file, range).is_ok_and(|pages| pages.cached >= wanted)
+}
+
 /// How many bytes of the range have yet to reach their blocks.
 pub fn unwritten_bytes(file: BorrowedFd<'_>, range: &Range<u64>) -> Result<u64> {
     stat(file, range)

@@ -22,6 +22,7 @@ pub(super) fn cells(suite: &mut Suite) {
     suite.add("attach/16GiB", attach);
     suite.add("outsider/delay", delay);
     suite.add("outsider/10-a-second", visited);
+    suite.add("outsider/staying", kept_open);
 }
 
 /// The median of the times that `trial` reports, in microseconds.
@@ -133,4 +134,14 @@ fn visited(lab: &mut Lab) -> Result<Cell> {
         .reference("the same, undisturbed", blocking(data.open()?, load, data.size)?)
         .target(0.95)
         .at_least(5 * PERIOD))
+}
+
+fn kept_open(lab: &mut Lab) -> Result<Cell> {
+    let (data, load) = (dataset(lab)?, Load::read(4 * KIB, 1));
+    let (ours, mut outsider) = (data.open()?, File::open(&data.ours)?);
+    std::io::copy(&mut outsider, &mut std::io::sink())?;
+    Ok(Cell::on(&data.site)
+        .byway("4 KiB reads on the kernel route", blocking(ours, load, data.size)?)
+        .baseline("pread, page cache", blocking(data.open_plain()?, load, data.size)?)
+        .keep(outsider))
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use byway_benches::{MIB, Machine, Options, Suite, interrupt, report, table};
 use indicatif::ProgressBar;
 
-use crate::size;
+use crate::{size, time};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,7 +29,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     report: Option<PathBuf>,
     /// How long each contender runs in each round
-    #[arg(long, value_name = "TIME", default_value = "100ms", value_parser = duration)]
+    #[arg(long, value_name = "TIME", default_value = "100ms", value_parser = time::positive)]
     duration: Duration,
     /// How many rounds to take the median of
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
@@ -46,12 +46,6 @@ pub struct Args {
     /// A build of SPDK to compare with [default: $SPDK_DIR]
     #[arg(long, value_name = "DIR")]
     spdk_dir: Option<PathBuf>,
-}
-
-pub fn duration(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let parsed = seconds.or_else(|| humantime::parse_duration(text).ok());
-    parsed.filter(|time| !time.is_zero()).ok_or("write a time such as 50ms or 2s")
 }
 
 pub fn run(args: Args) -> Result<()> {

@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(long, requires = "pci", conflicts_with_all = LOOP_OPTIONS)]
     format: bool,
     /// Reset the drive's controller when a command takes longer than this
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = crate::bench::duration)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = crate::time::positive)]
     #[arg(requires = "pci", conflicts_with_all = LOOP_OPTIONS)]
     timeout: Duration,
 }
@@ -27,7 +27,7 @@ pub struct Args {
 #[derive(clap::Args)]
 pub struct Hold {
     address: PciAddress,
-    #[arg(value_parser = crate::bench::duration)]
+    #[arg(value_parser = crate::time::positive)]
     timeout: Duration,
 }
 

@@ -21,6 +21,7 @@ mod run;
 mod serve;
 mod size;
 mod status;
+mod time;
 mod top;
 mod volume;
 

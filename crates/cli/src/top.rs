@@ -27,10 +27,7 @@ pub struct Args {
 }
 
 fn interval(text: &str) -> Result<Duration> {
-    let interval = match text.trim().parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds)?,
-        Err(_) => humantime::parse_duration(text.trim())?,
-    };
+    let interval = crate::time::parse(text).map_err(anyhow::Error::msg)?;
     ensure!(interval >= Duration::from_millis(10), "use 10ms or more");
     Ok(interval)
 }

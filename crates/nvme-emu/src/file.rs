@@ -55,6 +55,12 @@ pub enum Served {
 pub trait KernelFile: Send + Sync + std::fmt::Debug {
     /// Runs an operation whose access the IOMMU has checked. Called off the poller; may block.
     fn execute(&self, op: FileOp<'_>) -> Result<Served, Errno>;
+
+    /// Fills all of `buffer` from the page cache if the file is on the kernel route and that needs no
+    /// waiting. Returns whether it has. Called on the poller.
+    fn read_cached(&self, _offset: u64, _buffer: View<'_>) -> bool {
+        false
+    }
 }
 
 /// The facts about a file that the device and the shim share.

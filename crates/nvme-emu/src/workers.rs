@@ -14,7 +14,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::io::Errno;
 
 use crate::dma::{PinnedSegment, copy_segments};
-use crate::failure::Failure;
+use crate::failure::{Failure, Outcome};
 use crate::file::Window;
 use crate::meter::Kind;
 use crate::poller::{Mailbox, Message, Ticket};
@@ -27,6 +27,8 @@ const THREADS_PER_CLIENT: usize = 16;
 /// How long a thread looks out for the next job, which is about what waking it would cost.
 const LINGER: Duration = Duration::from_micros(30);
 const IDLE_LIFE: Duration = Duration::from_secs(10);
+/// The longest read that a poller makes from the page cache itself.
+const QUICK_READ: u64 = 128 << 10;
 
 /// Something that may block, done for a client.
 pub trait Work: Send + std::fmt::Debug {
@@ -54,7 +56,34 @@ impl Work for Job {
     }
 
     fn run(self: Box<Self>) {
-        let message = match self.execute().transpose() {
+        let outcome = self.execute().transpose();
+        self.report(outcome);
+    }
+}
+
+impl Job {
+    /// Gives it to the workers, unless it is a short read that the page cache answers at once. Waking a
+    /// worker would take ten times as long.
+    pub fn start(self, workers: &Workers) {
+        let (Request { op, offset, len, .. }, open) = (self.request, &self.window.file);
+        match &self.buffer[..] {
+            [whole]
+                if op == Op::Read
+                    && len <= QUICK_READ
+                    && open.kernel.read_cached(offset, whole.view())
+                    && !whole.region.memory.mapping.is_lost() =>
+            {
+                open.meter.count_kernel(Kind::of(op), len);
+                let outcome = self.request.moved(len as usize);
+                self.report(Some(outcome));
+            }
+            _ => workers.submit(self),
+        }
+    }
+
+    /// With no outcome, the poller tries the command again.
+    fn report(self, outcome: Option<Outcome>) {
+        let message = match outcome {
             Some(outcome) if matches!(self.client.namespaces, Namespaces::Files) => {
                 Message::Done(Ticket { marks: Completion::KERNEL_ROUTE, ..self.ticket }, outcome)
             }
@@ -66,9 +95,7 @@ impl Work for Job {
         drop(self);
         poller.send(message);
     }
-}
 
-impl Job {
     /// `None` if the command is the device's to serve after all.
     fn execute(&self) -> Result<Option<u64>, Failure> {
         let (request, open) = (&self.request, &self.window.file);

@@ -287,6 +287,13 @@ impl<'a> View<'a> {
         Ok(rustix::io::pread(fd, bytes, offset)?.0.len())
     }
 
+    /// As [`read_from_file`](Self::read_from_file), but fails or stops short where that would wait.
+    pub fn read_without_waiting(self, fd: impl AsFd, offset: u64) -> rustix::io::Result<usize> {
+        // SAFETY: only the kernel uses the slice, which ends with the call.
+        let bytes = io::IoSliceMut::new(unsafe { self.as_mut_slice() });
+        rustix::io::preadv2(fd, &mut [bytes], offset, rustix::io::ReadWriteFlags::NOWAIT)
+    }
+
     /// Writes the bytes to a file, as `pwritev2` does: `u64::MAX` means the file's own position.
     pub fn write_to_file(
         self,

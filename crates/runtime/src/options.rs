@@ -56,12 +56,7 @@ impl OpenOptions {
 
     /// Opens the file. The kernel decides whether this process may, and its errors are std's.
     pub fn open(&self, path: impl AsRef<Path>) -> io::Result<File> {
-        let file = match self.std.open(&path) {
-            // The kernel denies an open that the daemon was in the middle of allowing when it died.
-            Err(error) if error.raw_os_error() == Some(libc::EPERM) => self.std.open(&path),
-            opened => opened,
-        };
-        let file = File::new(&self.runtime, file?, false)?;
+        let file = File::new(&self.runtime, self.std.open(path)?, false)?;
         let start = Instant::now();
         while let Some(Route::Kernel(reason)) = self.require_direct.then(|| file.route()) {
             if !matches!(reason, Reason::OpenElsewhere { .. } | Reason::Cached)

@@ -13,6 +13,7 @@ use rustix::io::{Errno, ReadWriteFlags, Result};
 use super::direct::{Direct, SETTLE_AFTER};
 use super::{Life, OwnedFile, State};
 use crate::credentials::Credentials;
+use crate::page_cache;
 
 /// From this size, a file in RAM grows quickest with `O_DIRECT`. One on a disk does through the
 /// cache, with writeback started at once so that the disk works while the next write is prepared.
@@ -29,6 +30,16 @@ pub struct ClientFile {
 }
 
 impl KernelFile for ClientFile {
+    fn read_cached(&self, offset: u64, buffer: View<'_>) -> bool {
+        let life = self.file.state.try_read();
+        let state = life.as_ref().and_then(|life| life.open()).filter(|state| state.route.is_err());
+        // Even a read that must not wait starts the I/O for what is missing, which can.
+        state.is_some_and(|state| {
+            page_cache::holds(state.fd.as_fd(), &(offset..offset + buffer.len() as u64))
+                && buffer.read_without_waiting(&state.fd, offset) == Ok(buffer.len())
+        })
+    }
+
     fn execute(&self, op: FileOp<'_>) -> Result<Served> {
         match op {
             FileOp::Read { offset, buffer } => self.read(offset, buffer),

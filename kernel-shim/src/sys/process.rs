@@ -11,12 +11,12 @@ use super::check;
 /// Sets the ids by which file systems judge the calling thread.
 pub fn set_fs_ids(uid: Uid, gid: Gid) -> Result<()> {
     // SAFETY: they take only integers. Neither reports failure, but each returns the id in force
-    // before it, so a second call tells whether the first took.
+    // before it, so a second call, with an id that is none, tells whether the first took.
     let took = unsafe {
         libc::setfsgid(gid.as_raw());
         libc::setfsuid(uid.as_raw());
-        libc::setfsgid(gid.as_raw()) as u32 == gid.as_raw()
-            && libc::setfsuid(uid.as_raw()) as u32 == uid.as_raw()
+        libc::setfsgid(u32::MAX) as u32 == gid.as_raw()
+            && libc::setfsuid(u32::MAX) as u32 == uid.as_raw()
     };
     took.then_some(()).ok_or(Errno::PERM)
 }

@@ -28,7 +28,7 @@ pub struct Args {
     #[arg(long)]
     luks1: bool,
     /// How long it should take to try one passphrase [default: 2s]
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = crate::time::parse)]
     unlock_time: Option<Duration>,
 }
 

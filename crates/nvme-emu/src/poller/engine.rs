@@ -214,7 +214,7 @@ impl Engine {
             Op::Append => Some(client.whole_segment(guard, command.mptr, 8, Access::WRITE)?.pin()),
             _ => None,
         };
-        self.shared.workers.submit(Job {
+        let job = Job {
             ticket: admitted.ticket,
             poller: Arc::clone(&self.mailbox),
             client: Arc::clone(client),
@@ -223,7 +223,8 @@ impl Engine {
             window: admitted.window.pin(),
             buffer: data.map(Data::pin).transpose()?.unwrap_or_default(),
             receipt,
-        });
+        };
+        job.start(&self.shared.workers);
         self.jobs += 1;
         Ok(Step::Started)
     }

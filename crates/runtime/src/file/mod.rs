@@ -220,7 +220,10 @@ impl File {
     /// As [`std::fs::File::set_times`].
     pub fn set_times(&self, times: FileTimes) -> io::Result<()> {
         // Only std can read a `FileTimes`, and it needs an ordinary descriptor.
-        self.locally(|file| file.set_times(times))
+        let result = self.locally(|file| file.set_times(times));
+        // Left local, an idle handle would keep every other off the direct route.
+        self.server();
+        result
     }
 
     /// As [`std::fs::File::set_modified`].
