@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use byway_nvme::memory::MADV_COLLAPSE;
 
 /// The CPU time of all threads of process `pid`.
 pub(crate) fn cpu_time(pid: u32) -> Result<Duration> {
@@ -23,7 +24,6 @@ pub(crate) fn cpu_time(pid: u32) -> Result<Duration> {
 
 /// Moves a range of another process's memory into huge pages.
 pub(crate) fn collapse(process: BorrowedFd<'_>, range: Range<usize>) -> io::Result<()> {
-    const MADV_COLLAPSE: libc::c_int = 25;
     let base = std::ptr::without_provenance_mut(range.start);
     let range = libc::iovec { iov_base: base, iov_len: range.len() };
     let process = process.as_raw_fd();

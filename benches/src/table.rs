@@ -111,7 +111,10 @@ impl Display for Machine {
 pub fn summary(results: &Results) -> String {
     let verdicts: Vec<bool> = results.cells.iter().flat_map(Outcome::verdicts).collect();
     let met = verdicts.iter().filter(|&&pass| pass).count();
-    let mut lines = vec![format!("{met} of {} targets met.", verdicts.len())];
+    let mut lines = vec![match verdicts.len() {
+        0 => "None of these cells has a target.".into(),
+        all => format!("{met} of {all} targets met."),
+    }];
     let missed = results.cells.iter().filter(|cell| cell.verdicts().any(|pass| !pass));
     let missed: Vec<&str> = missed.map(|cell| cell.name.as_str()).collect();
     if !missed.is_empty() {

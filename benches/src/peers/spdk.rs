@@ -9,6 +9,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use byway_nvme::memory::HUGE_PAGE;
 use rustix::process::{Pid, PidfdFlags, Signal};
 use serde_json::json;
 use tempfile::TempDir;
@@ -17,7 +18,6 @@ use crate::load::{Load, ZIPF_THETA};
 use crate::{Contender, Lab, MIB, Sample, SelfTimed, interrupt, sys};
 
 const SUBSYSTEM: &str = "nqn.2016-06.io.spdk:bench";
-const HUGE_PAGE: usize = 2 << 20;
 
 /// A running target. It polls without rest, so it is stopped whenever it is not being timed.
 pub struct Spdk {

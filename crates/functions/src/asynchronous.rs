@@ -109,7 +109,7 @@ impl<F: AsyncFunction> Function for Async<F> {
                     Data::Write(data) => function.write(below, data, *offset).await,
                 };
             };
-            join_all(batch.iter_mut().map(|transfer| serve(transfer))).await;
+            join_all(batch.iter_mut().map(&serve)).await;
         });
     }
 

@@ -174,6 +174,11 @@ impl Device {
         Ok(Hold { _registration: registration.transpose()? })
     }
 
+    /// Whether some medium does DMA to clients' memory, all of which must then exist.
+    pub(crate) fn pins_buffers(&self) -> bool {
+        self.registry.is_some()
+    }
+
     /// Registered buffers are only faster, so memory that cannot be registered is used as it is.
     pub(crate) fn register_buffer(&self, memory: &Span) -> Option<Registration> {
         self.registry.as_ref()?.buffer(memory).ok()

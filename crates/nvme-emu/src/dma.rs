@@ -1,10 +1,11 @@
 //! A client's memory, mapped into the device.
 
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use byway_iommu_model::{Access, DmaRegion};
-use byway_nvme::memory::{SharedMemory, Span, View};
+use byway_nvme::memory::{HUGE_PAGE, SharedMemory, Span, View};
 use rustix::io::Errno;
 
 use crate::poller::Registration;
@@ -41,10 +42,16 @@ impl ClientMemory {
         if len == 0 || offset.checked_add(len).is_none_or(|end| end > size) {
             return Err(Errno::INVAL);
         }
+        let huge = huge_pages_around(offset, len, size).filter(|_| device.pins_buffers());
         let claims = [
             budgets.dma_regions.claim(1).ok_or(Errno::DQUOT)?,
-            budgets.dma_bytes.claim(len).ok_or(Errno::DQUOT)?,
+            budgets
+                .dma_bytes
+                .claim(huge.as_ref().map_or(len, |huge| huge.end - huge.start))
+                .ok_or(Errno::DQUOT)?,
         ];
+        // Small pages are only slower.
+        let _ = huge.map(|huge| SharedMemory::collapse(fd, huge));
         let memory = SharedMemory::map(fd, offset, len as usize).and_then(|memory| {
             memory.exclude_from_dumps()?;
             Ok(Span::from(memory))
@@ -89,6 +96,15 @@ impl ClientMemory {
         });
         Ok(Arc::new(Region { iovas: 0..0, access: Access::NONE, memory }))
     }
+}
+
+/// The huge pages that a region of a file of `size` bytes lies in, if it should be given them. A disk
+/// takes nearly twice as long over a large transfer in scattered small pages. A virtual machine's whole
+/// memory is left as its owner made it.
+fn huge_pages_around(offset: u64, len: u64, size: u64) -> Option<Range<u64>> {
+    let huge = HUGE_PAGE as u64;
+    let pages = offset / huge * huge..(offset + len).next_multiple_of(huge);
+    ((huge / 2..=32 * huge).contains(&len) && pages.end <= size).then_some(pages)
 }
 
 /// Contiguous client memory, valid under a guard.

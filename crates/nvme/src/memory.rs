@@ -21,6 +21,11 @@ pub use std::sync::atomic::fence;
 
 /// The size of a cache line.
 pub const LINE: usize = 64;
+/// The size of a huge page.
+pub const HUGE_PAGE: usize = 2 << 20;
+
+/// The advice that makes huge pages at once.
+pub const MADV_COLLAPSE: i32 = 25;
 
 /// A mapping, unmapped on drop.
 #[derive(Debug)]
@@ -38,7 +43,9 @@ impl SharedMemory {
     /// Makes zeroed memory whose size is sealed, and the descriptor that shares it.
     pub fn create(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
         let fd = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        rustix::fs::ftruncate(&fd, len as u64)?;
+        // Room for whole huge pages costs nothing unless they are made.
+        let size = if len >= HUGE_PAGE / 2 { len.next_multiple_of(HUGE_PAGE) } else { len };
+        rustix::fs::ftruncate(&fd, size as u64)?;
         rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok((Self::map(&fd, 0, len)?, fd))
     }
@@ -87,6 +94,29 @@ impl SharedMemory {
             done += len;
         }
         Ok(whole)
+    }
+
+    /// Moves whole huge pages' worth of a shared memory file into huge pages, whatever the machine's
+    /// policy for such memory, short of a ban. Its contents stay as they are.
+    pub fn collapse(fd: impl AsFd, range: std::ops::Range<u64>) -> io::Result<()> {
+        let len = (range.end - range.start) as usize;
+        let room = Self::private(len + HUGE_PAGE)?;
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: the mapping replaces part of `room`, which nothing else uses, and goes with it. Only
+        // the kernel touches it.
+        unsafe {
+            let start = room.start.as_ptr().add(room.start.align_offset(HUGE_PAGE));
+            rustix::mm::mmap(start.cast(), len, access, flags, fd, range.start)?;
+            // The kernel leaves alone a huge page's worth in which nothing exists yet.
+            for page in (0..len).step_by(HUGE_PAGE) {
+                rustix::mm::madvise(start.add(page).cast(), 1, Advice::LinuxPopulateWrite)?;
+            }
+            match libc::madvise(start.cast(), len, MADV_COLLAPSE) {
+                0 => Ok(()),
+                _ => Err(io::Error::last_os_error()),
+            }
+        }
     }
 
     fn mapped(start: *mut std::ffi::c_void, len: usize) -> io::Result<Self> {

@@ -100,7 +100,12 @@ pub fn transfer<'g>(
     medium: View<'g>,
     data: Data<'g>,
 ) -> Result<Option<Step<'g>>, Failure> {
-    let Some(moved) = admitted.translate(|_| {}) else { return Ok(None) };
+    // The misses at the starts of a fragmented range's pieces then overlap.
+    let prefetch = |range: BlockRange| {
+        let blocks = range.address.and_then(|address| medium.get(address as usize, range.len));
+        blocks.inspect(|blocks| blocks.prefetch(PREFETCH));
+    };
+    let Some(moved) = admitted.translate(prefetch) else { return Ok(None) };
     if let Some(copy) = Copy::plan(&admitted.request, &admitted.table, medium, data.clone()) {
         copy.prefetch(false);
         return Ok(Some(Step::Copy(copy)));

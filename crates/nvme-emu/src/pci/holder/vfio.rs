@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use byway_nvme::memory::{SharedMemory, Span};
+use byway_nvme::memory::{HUGE_PAGE, SharedMemory, Span};
 use libublk::helpers::IoBuf;
 use vfio_ioctls::{VfioContainer, VfioDevice, VfioError};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
@@ -23,7 +23,6 @@ const BUS_MASTER: u16 = 4;
 const NVME_CLASS: &str = "0x010802";
 /// Above the ranges that IOMMUs reserve, and within the 39 bits that the smallest have.
 const IOVAS: std::ops::Range<u64> = 1 << 32..1 << 39;
-const HUGE_PAGE: u64 = 2 << 20;
 
 pub(super) struct Function {
     device: VfioDevice,
@@ -123,7 +122,7 @@ impl Function {
         len: usize,
         owner: Option<Span>,
     ) -> io::Result<u64> {
-        let align = if len as u64 >= HUGE_PAGE { HUGE_PAGE } else { 1 };
+        let align = if len >= HUGE_PAGE { HUGE_PAGE as u64 } else { 1 };
         let mut iova = IOVAS.start;
         for (&start, &(taken, _)) in &self.mapped {
             if iova + len as u64 <= start {
