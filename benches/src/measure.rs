@@ -182,7 +182,7 @@ mod tests {
         let capped = SelfTimed(|ops: u64, meter: &Meter| meter.time(ops.min(100), || Ok(())));
         let options = Options { duration: Duration::from_secs(3600), ..Options::default() };
         let rows = measure("cell", Cell::default().byway("a", capped), &options).unwrap().rows;
-        assert_eq!(rows[0].rounds_ns.len(), options.rounds as usize);
+        assert_eq!(rows[0].rounds_ns.len(), options.rounds);
     }
 
     #[test]

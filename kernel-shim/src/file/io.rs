@@ -11,7 +11,7 @@ use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
 use super::direct::{Direct, SETTLE_AFTER};
-use super::{Life, OwnedFile, State};
+use super::{Life, OWN_FLAGS, OwnedFile, State};
 use crate::credentials::Credentials;
 use crate::page_cache;
 
@@ -184,9 +184,9 @@ impl ClientFile {
         {
             let fd = state.fd.as_fd();
             direct.note_change();
-            rustix::fs::fcntl_setfl(fd, OFlags::DIRECT)?;
+            rustix::fs::fcntl_setfl(fd, OWN_FLAGS | OFlags::DIRECT)?;
             let written = write(fd);
-            rustix::fs::fcntl_setfl(fd, OFlags::empty()).expect("O_DIRECT can always be cleared");
+            rustix::fs::fcntl_setfl(fd, OWN_FLAGS).expect("O_DIRECT can always be cleared");
             if let Err(reason) = direct.publish_written(&self.file, fd, range.clone()) {
                 self.file.revoke(state, reason);
             }

@@ -78,8 +78,11 @@ impl Life {
 
 const CONTENDED: Reason = Reason::OpenElsewhere { process: None };
 
+/// Setting atime can wait for the journal, which a poller's read must not.
+const OWN_FLAGS: OFlags = OFlags::NOATIME;
+
 fn own_description(fd: BorrowedFd<'_>, writable: bool) -> rustix::io::Result<Arc<OwnedFd>> {
-    let fd = reopen(fd, if writable { OFlags::RDWR } else { OFlags::RDONLY })?;
+    let fd = reopen(fd, OWN_FLAGS | if writable { OFlags::RDWR } else { OFlags::RDONLY })?;
     // Readahead would put pages in the cache that the device is serving by address.
     rustix::fs::fadvise(&fd, 0, None, Advice::Random)?;
     Ok(Arc::new(fd))
