@@ -78,6 +78,10 @@ impl Files {
         self.watchdog.set_armed(!by_inode.is_empty());
     }
 
+    pub fn get(&self, inode: Inode) -> Option<Arc<OwnedFile>> {
+        self.by_inode.lock().get(&inode).cloned()
+    }
+
     pub fn all(&self) -> Vec<Arc<OwnedFile>> {
         self.by_inode.lock().values().cloned().collect()
     }

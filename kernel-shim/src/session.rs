@@ -177,6 +177,11 @@ impl Session {
             Request::Disk { source, shape } => {
                 self.attach_disk(shared, source, shape, fds).map(|()| Reply::Done)?
             }
+            Request::IsShared { has_window } => {
+                let inode = admit::identify(fds.first().ok_or(Errno::BADF)?.as_fd(), "")?.1;
+                let file = shared.files.get(inode);
+                Reply::Shared(file.is_some_and(|file| !has_window || file.is_shared()))
+            }
             Request::Status => Reply::Status(status::report(shared, &self.viewer())),
             Request::Pause { dir, paused } => self.pause(shared, &dir, paused)?,
         };

@@ -14,6 +14,9 @@ const LOG_SIZE: u64 = 64 * MIB;
 /// The most that one turn appends, so that the volume never fills.
 const MOST_APPENDED: u64 = 256 * MIB;
 
+/// A file that has a second client stays with the daemon, whose threads then make the appends.
+const SHARED: &str = "beside a reader";
+
 pub(super) fn cells(suite: &mut Suite) {
     suite.add("log/4KiB/disk", log);
     for (name, backing) in [("ram", Backing::Ram), ("disk", Backing::Disk)] {
@@ -74,7 +77,8 @@ fn appender<F: Write>(
 fn append(lab: &mut Lab, backing: Backing) -> Result<Cell> {
     let site = lab.site(backing, MOST_APPENDED)?;
     let mut cell = Cell::on(&site);
-    for (name, read, target) in [("append only", false, Some(0.9)), ("read and append", true, None)]
+    for (name, read, target) in
+        [("append only", false, Some(0.9)), ("read and append", true, None), (SHARED, true, None)]
     {
         let ours = site
             .runtime
@@ -83,6 +87,9 @@ fn append(lab: &mut Lab, backing: Backing) -> Result<Cell> {
             .append(true)
             .create(true)
             .open(site.dir.join(name))?;
+        if name == SHARED {
+            cell = cell.keep(site.runtime.open(site.dir.join(name))?);
+        }
         let plain = site.plain_dir.join(format!("plain {name}"));
         let plain = File::options().read(read).append(true).create(true).open(plain)?;
         cell = cell
@@ -100,7 +107,8 @@ fn append_to_large(lab: &mut Lab) -> Result<Cell> {
     let contender = |name, size, extents| {
         let path = site.dir.join(name);
         data::write_file(&path, size, extents)?;
-        let file = site.runtime.options().read(true).append(true).open(path)?;
+        let file =
+            site.runtime.options().read(true).append(true).require_direct(true).open(path)?;
         appender(file, byway::File::set_len, size)
     };
     Ok(Cell::on(&site)

@@ -64,6 +64,12 @@ pub enum Request {
     },
     /// Something about a routed disk.
     Routing(crate::notify::Routing),
+    /// Carries any descriptor of a file, and asks whether anyone else is known to have it open. Answered
+    /// by [`Reply::Shared`].
+    IsShared {
+        /// Whether one of the file's windows is the asker's own.
+        has_window: bool,
+    },
 }
 
 /// What the shim answers.
@@ -89,6 +95,8 @@ pub enum Reply {
     Route(Route),
     /// The daemon's state.
     Status(Status),
+    /// Whether the file is shared.
+    Shared(bool),
 }
 
 /// How a file's reads and writes reach its blocks.

@@ -57,6 +57,9 @@ impl OpenOptions {
     /// Opens the file. The kernel decides whether this process may, and its errors are std's.
     pub fn open(&self, path: impl AsRef<Path>) -> io::Result<File> {
         let file = File::new(&self.runtime, self.std.open(path)?, false)?;
+        if self.require_direct {
+            file.keep_remote();
+        }
         let start = Instant::now();
         while let Some(Route::Kernel(reason)) = self.require_direct.then(|| file.route()) {
             if !matches!(reason, Reason::OpenElsewhere { .. } | Reason::Cached)

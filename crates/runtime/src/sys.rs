@@ -4,8 +4,8 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Once;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -29,6 +29,29 @@ impl Owner {
     pub fn is_this_process(self) -> bool {
         self.0 == FORKS.load(Relaxed)
     }
+}
+
+/// Runs `action`, and makes any `fork` wait until it has ended.
+pub fn without_forks<T>(action: impl FnOnce() -> T) -> T {
+    /// Not a mutex, whose waiters a child would inherit.
+    static IS_HELD: AtomicBool = AtomicBool::new(false);
+    static REGISTER: Once = Once::new();
+    extern "C" fn hold() {
+        while IS_HELD.swap(true, Acquire) {
+            std::thread::sleep(std::time::Duration::from_micros(200));
+        }
+    }
+    extern "C" fn release() {
+        IS_HELD.store(false, Release);
+    }
+    // SAFETY: the child's handler only stores to an atomic.
+    REGISTER.call_once(|| {
+        _ = unsafe { libc::pthread_atfork(Some(hold), Some(release), Some(release)) }
+    });
+    hold();
+    let result = action();
+    release();
+    result
 }
 
 /// Whether the file has a record lock through another description, or this process has one at all.

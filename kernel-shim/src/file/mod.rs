@@ -176,6 +176,11 @@ impl OwnedFile {
         self.files.forget(self.inode);
     }
 
+    /// Whether it has a second open, or anything keeps it off the direct route.
+    pub fn is_shared(&self) -> bool {
+        self.state.read().open().is_some_and(|state| state.opens > 1 || state.route.is_err())
+    }
+
     pub fn status(&self) -> Option<FileStatus> {
         let life = self.state.read();
         let state = life.open()?;

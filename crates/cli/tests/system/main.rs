@@ -11,6 +11,7 @@ mod disks;
 mod extents;
 mod faults;
 mod functions;
+mod growth;
 mod guest;
 mod isolation;
 mod leases;

@@ -27,6 +27,8 @@ use crate::sys;
 
 /// How long a file that the daemon has turned down stays local before it is offered again.
 const REFUSED_RETRY: Duration = Duration::from_secs(2);
+/// Marks a file that is local for a run of small writes. No caller sees it, since asking ends the run.
+const GROWING: Reason = Reason::AppendOnly;
 const WINDOW_BITS: u32 = 29;
 const NSID_BITS: u32 = 11;
 
@@ -90,6 +92,11 @@ pub fn close_remote(session: &Session, handle: Handle) {
         session.end();
         session.wait(None, None);
     }
+}
+
+fn is_alone(session: &Session, file: &fs::File, has_window: bool) -> bool {
+    let reply = session.call(&Request::IsShared { has_window }, &[file.as_fd()]);
+    matches!(reply, Ok((Reply::Shared(false), _)))
 }
 
 /// A file that the daemon serves. The process keeps only an `O_PATH` descriptor, which does not
@@ -282,6 +289,34 @@ impl Binding {
     /// An ordinary descriptor. The file stays local for `stay` at least.
     pub fn go_local(&self, reason: Reason, stay: Duration) -> io::Result<Arc<fs::File>> {
         self.detach(&mut self.state.write(), reason, stay)
+    }
+
+    /// Goes local for a run of small writes, unless someone else has the file. Its next other use ends that.
+    pub fn start_growing(&self) -> bool {
+        let mut state = self.state.write();
+        matches!(&*state, State::Remote(remote) if is_alone(&remote.session, &remote.path, true))
+            && self.detach(&mut state, GROWING, Duration::ZERO).is_ok()
+    }
+
+    /// The file's descriptor, while it is local for such a run.
+    pub fn growing_descriptor(&self) -> Option<Arc<fs::File>> {
+        match &*self.state.read() {
+            State::Local { file, reason: GROWING, .. } => Some(Arc::clone(file)),
+            _ => None,
+        }
+    }
+
+    /// Returns whether the run goes on. It ends unless it `is_brisk` and no other client has come.
+    pub fn keep_growing(&self, is_brisk: bool) -> bool {
+        let Some(file) = self.growing_descriptor() else { return false };
+        if is_brisk
+            && self.runtime.session(false).is_none_or(|session| is_alone(&session, &file, false))
+        {
+            return true;
+        }
+        drop(file);
+        let _ = self.revisit(false);
+        false
     }
 
     /// Whether this process could open the file again by itself, as it must if the daemon dies.

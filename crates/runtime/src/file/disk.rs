@@ -15,6 +15,7 @@ impl File {
     #[doc(hidden)]
     pub fn window(&self) -> Option<byway_nvme::vendor::Handle> {
         let Kind::Bound(binding) = &self.0.kind else { return None };
+        self.keep_remote();
         let Server::Remote(_, handle) = binding.server().ok()? else { return None };
         Some(handle)
     }
@@ -27,6 +28,7 @@ impl File {
     /// [`NotConnected`](ErrorKind::NotConnected), and for a file that the daemon does not serve,
     /// [`Unsupported`](ErrorKind::Unsupported).
     pub fn attach_disk(&self, shape: Shape, host: &UnixStream) -> io::Result<()> {
+        self.keep_remote();
         // This also brings the file back to a daemon that has been restarted.
         let route = self.route();
         if let Kind::Bound(binding) = &self.0.kind

@@ -3,6 +3,7 @@
 pub(crate) mod binding;
 mod chain;
 mod disk;
+mod growth;
 mod transfer;
 
 use std::fs::{self, FileTimes, Metadata, Permissions, TryLockError};
@@ -24,6 +25,7 @@ use rustix::io::Errno;
 
 use self::binding::Binding;
 pub use self::binding::Server;
+use self::growth::Growth;
 use crate::Runtime;
 use crate::blocking::{BUFFER, Blocking};
 use crate::channel::Failure;
@@ -38,6 +40,8 @@ pub struct File(Arc<Description>);
 /// What a file shares with its clones.
 #[derive(Debug)]
 struct Description {
+    /// First, so that its thread has ended when the file closes.
+    growth: Growth,
     kind: Kind,
     flags: OFlags,
     /// The position of a bound file. A plain one's is the kernel's.
@@ -52,7 +56,7 @@ struct Description {
 enum Kind {
     /// A file that can never leave the local route.
     Plain(fs::File, Reason),
-    Bound(Binding),
+    Bound(Arc<Binding>),
 }
 
 impl File {
@@ -82,9 +86,15 @@ impl File {
             )
         } else {
             position = file.stream_position()?;
-            Kind::Bound(Binding::new(runtime, file, flags, &metadata, locked)?)
+            Kind::Bound(Binding::new(runtime, file, flags, &metadata, locked)?.into())
         };
+        let growth = Growth::default();
+        // The kernel has rules of its own for those.
+        if flags.contains(OFlags::DIRECT) {
+            growth.forbid();
+        }
         Ok(Self(Arc::new(Description {
+            growth,
             kind,
             flags,
             position: position.into(),
@@ -266,6 +276,21 @@ impl File {
         }
     }
 
+    /// Keeps the file with the daemon through runs of small writes.
+    pub(crate) fn keep_remote(&self) {
+        self.0.growth.forbid();
+    }
+
+    /// See [`Growth::descriptor`].
+    #[inline]
+    fn growing(&self, offset: Option<u64>) -> Option<Arc<fs::File>> {
+        if let Kind::Bound(binding) = &self.0.kind {
+            self.0.growth.descriptor(binding, offset)
+        } else {
+            None
+        }
+    }
+
     pub(crate) fn share(&self) -> Self {
         Self(Arc::clone(&self.0))
     }
@@ -333,6 +358,9 @@ impl File {
         mode: u32,
         local: impl FnOnce(&fs::File) -> io::Result<()>,
     ) -> io::Result<()> {
+        if let (vendor::SYNC | vendor::STAMP, Some(file)) = (opcode, self.growing(None)) {
+            return local(&file);
+        }
         let command =
             |handle: Handle| Command { cdw14: mode, ..handle.command(opcode, offset, len) };
         self.run(

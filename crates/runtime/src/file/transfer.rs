@@ -5,11 +5,13 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
+use byway_nvme::vendor::Handle;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::{File, Kind};
-use crate::blocking::BUFFER;
+use crate::blocking::{BUFFER, Blocking};
+use crate::channel::Failure;
 
 /// The most that the kernel moves in one call.
 const MAX_CALL: usize = 0x7fff_f000;
@@ -54,15 +56,18 @@ impl File {
         if self.0.flags.contains(OFlags::APPEND) && matches!(self.0.kind, Kind::Bound(_)) {
             return Ok(self.append(bufs, len)?.0);
         }
-        let written = self.run(
-            &mut (),
-            |(), queue, handle| queue.write(handle, offset, bufs, len),
-            |(), file| match bufs {
-                [buf] => file.write_at(buf, offset),
-                bufs => Ok(rustix::io::pwritev(file, bufs, offset)?),
+        let local = |file: &fs::File| match bufs {
+            [buf] => file.write_at(buf, offset),
+            bufs => Ok(rustix::io::pwritev(file, bufs, offset)?),
+        };
+        let written = self.run_write(
+            Some(offset),
+            |queue, handle| {
+                queue.write(handle, offset, bufs, len).map(|len| (len, offset + len as u64))
             },
+            |file| local(file).map(|len| (len, offset + len as u64)),
         );
-        self.wrote(written)
+        self.wrote(written).map(|(len, _)| len)
     }
 
     /// Returns how many bytes were appended, and where they end.
@@ -72,13 +77,34 @@ impl File {
         let appended = if len > BUFFER {
             self.locally(local)
         } else {
-            self.run(
-                &mut (),
-                |(), queue, handle| queue.append(handle, bufs, len),
-                |(), file| local(file),
-            )
+            self.run_write(None, |queue, handle| queue.append(handle, bufs, len), local)
         };
         self.wrote(appended)
+    }
+
+    /// Runs a write at `offset`, or an append. Either way gives its length and where it ends.
+    #[inline(always)]
+    fn run_write(
+        &self,
+        offset: Option<u64>,
+        remote: impl Fn(&mut Blocking, Handle) -> Result<(usize, u64), Failure>,
+        local: impl FnOnce(&fs::File) -> io::Result<(usize, u64)>,
+    ) -> io::Result<(usize, u64)> {
+        if let Some(file) = self.growing(offset) {
+            return local(&file).inspect(|(_, end)| self.0.growth.note_local(*end));
+        }
+        let mut was_slow = false;
+        let (len, end) = self.run(
+            &mut was_slow,
+            |was_slow, queue, handle| {
+                remote(queue, handle).inspect(|_| *was_slow = queue.took_kernel_route())
+            },
+            |_, file| local(file),
+        )?;
+        if let (true, Kind::Bound(binding)) = (was_slow, &self.0.kind) {
+            self.0.growth.note_remote(binding, end, len);
+        }
+        Ok((len, end))
     }
 
     /// Whether a write is one command at its offset, with no sync after it.
