@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use byway_nvme::memory::{SharedMemory, View};
@@ -63,8 +63,8 @@ impl Work for Job {
 
 impl Job {
     /// Gives it to the workers, unless it is a short read that the page cache answers at once. Waking a
-    /// worker would take ten times as long.
-    pub fn start(self, workers: &Workers) {
+    /// worker would take ten times as long. Returns whether they have it.
+    pub fn start(self, workers: &Workers) -> bool {
         let (Request { op, offset, len, .. }, open) = (self.request, &self.window.file);
         match &self.buffer[..] {
             [whole]
@@ -76,8 +76,12 @@ impl Job {
                 open.meter.count_kernel(Kind::of(op), len);
                 let outcome = self.request.moved(len as usize);
                 self.report(Some(outcome));
+                false
             }
-            _ => workers.submit(self),
+            _ => {
+                workers.submit(self);
+                true
+            }
         }
     }
 
@@ -193,6 +197,8 @@ pub struct Workers {
     work: Condvar,
     /// Counts jobs, for the thread that lingers to watch without the lock.
     submitted: AtomicUsize,
+    /// Where the last job ran.
+    cpu: AtomicUsize,
 }
 
 #[derive(Debug, Default)]
@@ -210,6 +216,11 @@ impl Workers {
         let workers = Arc::<Self>::default();
         workers.add_thread(&mut workers.state.lock())?;
         Ok(workers)
+    }
+
+    /// Whether the next job is likely to run on `cpu`.
+    pub fn are_on(&self, cpu: u32) -> bool {
+        self.cpu.load(Relaxed) == cpu as usize
     }
 
     pub fn stop(&self) {
@@ -280,6 +291,7 @@ impl Workers {
             let next = MutexGuard::unlocked(&mut pool, || {
                 let client = Arc::clone(job.client());
                 job.run();
+                self.cpu.store(rustix::thread::sched_getcpu(), Relaxed);
                 let mut backlog = client.backlog.lock();
                 let next = backlog.waiting.pop_front();
                 backlog.admitted -= usize::from(next.is_none());

@@ -63,6 +63,8 @@ pub struct Engine {
     pub delayed: Delayed,
     /// Commands that the workers have.
     pub jobs: usize,
+    /// Whether they have been given any since the poller last looked at the clock.
+    pub has_new_jobs: bool,
 }
 
 impl Engine {
@@ -224,7 +226,7 @@ impl Engine {
             buffer: data.map(Data::pin).transpose()?.unwrap_or_default(),
             receipt,
         };
-        job.start(&self.shared.workers);
+        self.has_new_jobs |= job.start(&self.shared.workers);
         self.jobs += 1;
         Ok(Step::Started)
     }

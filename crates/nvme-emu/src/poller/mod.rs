@@ -104,6 +104,7 @@ impl Poller {
             block: BlockIo::new(Ring::new()?, Channels::new(&shared.media)?),
             delayed: Default::default(),
             jobs: 0,
+            has_new_jobs: false,
         };
         Ok(Self {
             lanes: Lanes::default(),
@@ -150,6 +151,8 @@ impl Poller {
                 self.lanes.park(false);
                 self.routers.park(false);
             }
+            self.pace.helper_is_due |= std::mem::take(&mut self.engine.has_new_jobs)
+                && shared.workers.are_on(self.pace.cpu);
             let awaits_workers = self.engine.has_delegated();
             let awaits_function = self.routers.awaits_function_on(self.pace.cpu);
             if let Some(rest) =

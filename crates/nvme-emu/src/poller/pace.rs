@@ -17,8 +17,8 @@ const MAX_NAP: Duration = Duration::from_millis(4);
 /// the scheduler goes on preferring a poller for as long as its priority is higher.
 const WAY_NAP: Duration = Duration::from_micros(50);
 
-/// The same for a function that is at work, since each interruption costs it about 10 µs.
-const FUNCTION_NAP: Duration = Duration::from_micros(250);
+/// The same for a function or a worker that is at work, since each interruption costs it about 10 µs.
+const HELPER_NAP: Duration = Duration::from_micros(250);
 
 /// A decision to sleep.
 #[derive(Clone, Copy, Debug)]
@@ -41,8 +41,8 @@ pub struct Pace {
     answered_here: bool,
     answered_elsewhere: bool,
     last_elsewhere: Instant,
-    /// Whether a function on this CPU is at work, and not just waiting for something else.
-    pub function_is_due: bool,
+    /// Whether a function or a worker on this CPU has work, and is not just waiting for something else.
+    pub helper_is_due: bool,
 }
 
 impl Default for Pace {
@@ -56,7 +56,7 @@ impl Default for Pace {
             answered_here: false,
             answered_elsewhere: false,
             last_elsewhere: Instant::now(),
-            function_is_due: false,
+            helper_is_due: false,
         }
     }
 }
@@ -81,7 +81,7 @@ impl Pace {
     /// Whether a host that has its answer, or a function, may be waiting for this very CPU.
     #[inline]
     pub fn is_in_the_way(&self) -> bool {
-        self.answered_here || self.function_is_due
+        self.answered_here || self.helper_is_due
     }
 
     /// After some rounds: whether to sleep. `awaits_function` is about one that runs on this CPU.
@@ -103,7 +103,7 @@ impl Pace {
             self.last_work = now;
         }
         let (answered, is_due) =
-            (std::mem::take(&mut self.answered_here), std::mem::take(&mut self.function_is_due));
+            (std::mem::take(&mut self.answered_here), std::mem::take(&mut self.helper_is_due));
         let is_alone = now - self.last_elsewhere > NEIGHBOUR;
         if is_due
             || (answered && (is_alone || awaits_function))
@@ -111,7 +111,7 @@ impl Pace {
         {
             return Some(Rest {
                 idle: Duration::ZERO,
-                nap: if is_due { FUNCTION_NAP } else { WAY_NAP },
+                nap: if is_due { HELPER_NAP } else { WAY_NAP },
             });
         }
         // A worker that is serving one of our commands may need this very CPU.

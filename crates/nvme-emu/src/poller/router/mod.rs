@@ -296,7 +296,7 @@ impl Poller {
         }
         drop(done);
         if !worked && !busy && self.routers.awaits_function_on(self.pace.cpu) {
-            self.pace.function_is_due |= std::mem::take(&mut self.routers.has_worked);
+            self.pace.helper_is_due |= std::mem::take(&mut self.routers.has_worked);
         }
         worked
     }
