@@ -2,6 +2,15 @@
 
 use std::time::{Duration, Instant};
 
+/// The machine's CPUs less its runnable threads, the caller included, at this instant.
+pub fn spare_cpus() -> Option<isize> {
+    let load = std::fs::read_to_string("/proc/loadavg").ok()?;
+    let online = std::fs::read_to_string("/sys/devices/system/cpu/online").ok()?;
+    let runnable: isize = load.split([' ', '/']).nth(3)?.parse().ok()?;
+    let last: isize = online.trim().rsplit(['-', ',']).next()?.parse().ok()?;
+    Some(last + 1 - runnable)
+}
+
 /// A spin that grows while waits turn out short, and shrinks while they turn out long.
 #[derive(Clone, Copy, Debug)]
 pub struct SpinBudget {

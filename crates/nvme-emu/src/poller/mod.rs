@@ -8,6 +8,7 @@ mod block;
 mod burst;
 mod chain;
 mod delay;
+mod elbow_room;
 mod engine;
 mod fair;
 mod lane;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use byway_nvme::spin::{Courtesy, SpinBudget};
 
 use super::Lane;
+use super::elbow_room::ElbowRoom;
 use crate::interrupt::Interrupter;
 
 const MAX_SPIN: Duration = Duration::from_micros(200);
@@ -34,6 +35,7 @@ pub struct Rest {
 pub struct Pace {
     spin: SpinBudget,
     courtesy: Courtesy,
+    elbow_room: ElbowRoom,
     last_work: Instant,
     has_slept: bool,
     pub cpu: u32,
@@ -50,6 +52,7 @@ impl Default for Pace {
         Self {
             spin: SpinBudget::new(MAX_SPIN),
             courtesy: Courtesy::default(),
+            elbow_room: ElbowRoom::default(),
             last_work: Instant::now(),
             has_slept: false,
             cpu: 0,
@@ -105,6 +108,14 @@ impl Pace {
         let (answered, is_due) =
             (std::mem::take(&mut self.answered_here), std::mem::take(&mut self.helper_is_due));
         let is_alone = now - self.last_elsewhere > NEIGHBOUR;
+        if answered
+            && is_alone
+            && !awaits_function
+            && !is_due
+            && self.elbow_room.leaves(self.cpu, now)
+        {
+            return None;
+        }
         if is_due
             || (answered && (is_alone || awaits_function))
             || (awaits_function && is_alone && !worked)
