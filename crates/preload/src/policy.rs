@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
+use byway_nvme::spin;
 use rustix::fs::{Advice, OFlags};
 
 use crate::moves::{self, Facts};
@@ -182,8 +183,9 @@ impl Usage {
         self.loss_ns.store(0, Relaxed);
         let native = like.native_ns.load(Relaxed);
         let is_uncached = facts.flags.contains(OFlags::DIRECT);
-        self.allowance_ns
-            .store(if is_uncached { native } else { native.min(WARM_NS) } * 17 / 16, Relaxed);
+        // A disk's times scatter, and an uncached file moves after only a few have been taken.
+        let allowance = if is_uncached { native * 3 / 2 } else { native.min(WARM_NS) * 17 / 16 };
+        self.allowance_ns.store(allowance, Relaxed);
     }
 
     /// Makes the descriptor earn its next move afresh.
@@ -254,13 +256,7 @@ impl Pace {
 
 /// Whether a CPU is left for the daemon's poller, which is running already if a file has moved.
 fn has_spare_cpu() -> bool {
-    let running = std::fs::read_to_string("/proc/loadavg")
-        .ok()
-        .and_then(|text| text.split([' ', '/']).nth(3)?.parse::<usize>().ok());
-    let cpus = std::fs::read_to_string("/sys/devices/system/cpu/online")
-        .ok()
-        .and_then(|text| text.trim().rsplit(['-', ',']).next()?.parse::<usize>().ok());
-    running.zip(cpus).is_some_and(|(running, last)| running <= last + usize::from(moves::any()))
+    spin::spare_cpus().is_some_and(|spare| spare + isize::from(moves::any()) > 0)
 }
 
 /// Whether reaching the device would by itself take half as long as the kernel's calls do. The other
