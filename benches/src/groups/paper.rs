@@ -17,7 +17,7 @@ use byway_kernel_shim::Timing;
 use super::attach::{allocate, open_micros};
 use super::chains::{Database, chained, walked};
 use crate::data::{Dataset, Shape};
-use crate::load::{Load, blocking};
+use crate::load::{Load, blocking, queued};
 use crate::{Backing, Cell, Contender, GIB, KIB, Lab, MIB, Meter, Suite, size_name};
 use clients::{Clients, Mix};
 use model::{
@@ -100,7 +100,12 @@ fn one_thread(suite: &mut Suite) {
 
 fn breakdown(lab: &mut Lab, len: u64) -> Result<Cell> {
     let device = Device::get(lab, OPTANE)?;
-    let mut reader = blocking(device.open(0, false)?, Load::read(len, 1), FILE_SIZE)?;
+    let (file, load) = (device.open(0, false)?, Load::read(len, 1));
+    // `File` splits a longer read into commands that the device works on side by side.
+    let mut reader: Box<dyn Contender> = match len > 64 * KIB {
+        true => Box::new(queued(&device.site.runtime, file, load, FILE_SIZE)?),
+        false => Box::new(blocking(file, load, FILE_SIZE)?),
+    };
     let meter = Meter::without_cpu();
     let rounds = (0..9).map(|_| Ok(reader.run(1000, &meter)?.seconds_per_op() * 1e9));
     let whole = crate::median(rounds.collect::<Result<_>>()?);

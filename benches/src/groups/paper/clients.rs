@@ -66,10 +66,12 @@ impl Clients {
         Ok(Self { all, mix, software_time, cursor, latencies: Vec::new() })
     }
 
-    /// The times of some operations, after a warm-up.
+    /// The times of some operations: those of the middle one of five runs, by their mean.
     pub fn latencies(&mut self) -> Result<Vec<Duration>> {
-        self.run(500).and_then(|()| self.run(5000))?;
-        Ok(std::mem::take(&mut self.latencies))
+        let once = |_| self.run(5000).map(|()| std::mem::take(&mut self.latencies));
+        let mut runs = (0..5).map(once).collect::<Result<Vec<_>>>()?;
+        runs.sort_by_cached_key(|times| times.iter().sum::<Duration>());
+        Ok(runs.swap_remove(2))
     }
 
     pub fn run(&mut self, ops: u64) -> Result<()> {
