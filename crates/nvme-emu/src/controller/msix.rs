@@ -4,8 +4,9 @@
 //! what arrives on a masked one pending by itself. So the table here is only storage.
 
 use std::collections::HashMap;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
+use byway_nvme::descriptor::proc_path;
 use byway_nvme::vfio_user as wire;
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
@@ -67,7 +68,7 @@ impl Controller<'_> {
             return Ok(Vec::new());
         }
         let is_eventfd = |fd: &OwnedFd| {
-            std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()))
+            std::fs::read_link(proc_path(fd.as_fd()))
                 .is_ok_and(|kind| kind.as_os_str() == "anon_inode:[eventfd]")
         };
         if set.index != wire::IRQ_MSIX
