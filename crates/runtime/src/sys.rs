@@ -44,8 +44,8 @@ pub fn without_forks<T>(action: impl FnOnce() -> T) -> T {
     extern "C" fn release() {
         IS_HELD.store(false, Release);
     }
-    // SAFETY: the child's handler only stores to an atomic.
     REGISTER.call_once(|| {
+        // SAFETY: the child's handler only stores to an atomic.
         _ = unsafe { libc::pthread_atfork(Some(hold), Some(release), Some(release)) }
     });
     hold();
