@@ -48,7 +48,8 @@ const FAR_WAIT: u64 = 1 << 15;
 const LEAST_LOSS_NS: u64 = 30_000_000;
 const REFILL_NS_PER_KIB: u64 = 300;
 /// A file that has returned stays for this many times what it lost, doubled for each setback.
-const REST: u64 = 16;
+/// Writing back, dropping and refilling its cache cost several times as much again.
+const REST: u64 = 64;
 
 /// Timed calls on watched descriptors.
 static SAMPLES: AtomicU64 = AtomicU64::new(0);
