@@ -170,6 +170,8 @@ impl Drop for Daemon {
         files.keeper.stop();
         files.watchdog.stop();
         self.services.drain(..).for_each(|thread| drop(thread.join()));
+        // A thread that is just ending may hold the gate until after the program has exited.
+        files.gate.stop();
     }
 }
 

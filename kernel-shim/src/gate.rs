@@ -15,6 +15,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::SendFlags;
 
@@ -31,7 +32,7 @@ const EXTRA_LIFE: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 pub struct Gate {
     group: OwnedFd,
     socket: UnixStream,
-    process: Child,
+    process: Mutex<Child>,
 }
 
 impl Gate {
@@ -49,7 +50,7 @@ impl Gate {
             .stdout(group.try_clone()?)
             .stderr(Stdio::null())
             .spawn()?;
-        let gate = Self { group, socket, process };
+        let gate = Self { group, socket, process: process.into() };
         (&gate.socket).read_exact(&mut [0])?;
         Ok(gate)
     }
@@ -61,6 +62,12 @@ impl Gate {
     /// Adds a thread if all are waiting for leases, so that other files' openers need not.
     pub fn unblock(&self) {
         let _ = rustix::net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+
+    /// Ends the process and waits for it, which takes until no opener is waiting for a lease.
+    pub fn stop(&self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+        let _ = self.process.lock().wait();
     }
 }
 
@@ -74,8 +81,7 @@ impl AsFd for Gate {
 impl Drop for Gate {
     /// When the group closes, the kernel allows whatever still waits.
     fn drop(&mut self) {
-        let _ = self.socket.shutdown(Shutdown::Both);
-        let _ = self.process.wait();
+        self.stop();
     }
 }
 
