@@ -1,14 +1,22 @@
 //! How long to poll before sleeping.
 
+use std::fs::File;
+use std::io::Read;
 use std::time::{Duration, Instant};
 
-/// The machine's CPUs less its runnable threads, the caller included, at this instant.
+/// The machine's CPUs less its runnable threads, the caller included, at this instant. Pollers call
+/// it, so it allocates nothing.
 pub fn spare_cpus() -> Option<isize> {
-    let load = std::fs::read_to_string("/proc/loadavg").ok()?;
-    let online = std::fs::read_to_string("/sys/devices/system/cpu/online").ok()?;
-    let runnable: isize = load.split([' ', '/']).nth(3)?.parse().ok()?;
-    let last: isize = online.trim().rsplit(['-', ',']).next()?.parse().ok()?;
+    let runnable = number_in("/proc/loadavg", |text| text.split([' ', '/']).nth(3))?;
+    let last = number_in("/sys/devices/system/cpu/online", |text| text.rsplit(['-', ',']).next())?;
     Some(last + 1 - runnable)
+}
+
+/// The number that `pick` finds in one of the kernel's one-line files.
+fn number_in(path: &str, pick: fn(&str) -> Option<&str>) -> Option<isize> {
+    let mut line = [0; 1024];
+    let len = File::open(path).ok()?.read(&mut line).ok()?;
+    pick(str::from_utf8(&line[..len]).ok()?.trim())?.parse().ok()
 }
 
 /// A spin that grows while waits turn out short, and shrinks while they turn out long.
