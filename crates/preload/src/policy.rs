@@ -14,7 +14,6 @@ use rustix::fs::{Advice, OFlags};
 
 use crate::moves::{self, Facts};
 use crate::process::{self, Process};
-
 use crate::table::{self, Slot, State};
 use crate::{lanes, sys};
 

@@ -60,9 +60,9 @@ impl Qcow2 {
             }
         }
         forward(&mut *self.file, to_file);
-        self.backing
-            .iter_mut()
-            .for_each(|backing| forward(&mut **backing, std::mem::take(&mut to_backing)));
+        if let Some(backing) = &mut self.backing {
+            forward(&mut **backing, to_backing);
+        }
     }
 
     /// Serves writes to different clusters, none of which has room of its own yet.

@@ -13,9 +13,8 @@ use byway_nvme::vendor::WindowId;
 use super::engine::{BATCH, Turn};
 use super::memory::Copy;
 use super::{Lane, Ticket};
-use crate::data::Data;
-
 use crate::Medium;
+use crate::data::Data;
 use crate::file::Open;
 use crate::meter::Kind;
 use crate::request::{Op, Request};

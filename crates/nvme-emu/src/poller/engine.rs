@@ -7,7 +7,6 @@ use byway_nvme::spec::{Command, Status};
 
 use super::block::{BlockIo, Transfer};
 use super::burst::Burst;
-
 use super::delay::Delayed;
 use super::memory::{self, Copy};
 use super::{Lane, Mailbox, Ticket};

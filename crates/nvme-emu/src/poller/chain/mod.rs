@@ -23,7 +23,6 @@ use self::reads::Located;
 use super::engine::Turn;
 use super::{Lane, Ticket};
 use crate::data::Data;
-
 use crate::dma::Region;
 use crate::failure::{self, Failure};
 use crate::file::Window;
