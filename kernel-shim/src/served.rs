@@ -1,13 +1,14 @@
 //! The folders that the operator has named, and the volumes that they are on.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use byway_iommu_model::DeviceId;
+use byway_nvme::control::{Cause, Step};
 use byway_nvme_emu::Medium;
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 
@@ -21,7 +22,7 @@ pub struct Volume {
     pub id: DeviceId,
     pub file_system: String,
     /// Its medium's name, or why none of its files can be direct.
-    pub medium: Result<&'static str, String>,
+    pub medium: Result<&'static str, Cause>,
     /// The larger of its block size and the page size.
     pub unit: u64,
     /// Whether it is XFS with reflink, whose blocks a lease alone does not pin.
@@ -46,6 +47,17 @@ impl Volume {
         self.mapped_len.is_some()
     }
 
+    /// Checks that nothing about a file, or about this volume as it is now, rules out the direct
+    /// route. Returns the alignment that `O_DIRECT` needs on the file.
+    pub fn check_file(&self, file: BorrowedFd<'_>) -> Result<u32, Cause> {
+        byway_fmap::check_file(file)
+    }
+
+    /// Whether the device may write to the medium, and not only read it.
+    pub fn takes_writes(&self) -> bool {
+        self.medium.is_ok()
+    }
+
     /// Whether the medium extends to `address`.
     pub fn reaches(&self, address: u64) -> bool {
         self.mapped_len.is_none_or(|len| address <= len)
@@ -61,19 +73,21 @@ impl Volume {
         let (file_system, options) = mount_of(dir)?;
         let block_size = rustix::fs::fstatvfs(dir)?.f_frsize;
         let reflink = file_system == "xfs" && crate::sys::fs::xfs_has_reflink(dir.as_fd())?;
-        let unguarded = guard.as_ref().err().filter(|_| reflink).map(|error| {
-            format!("the volume is XFS with reflink, which needs the guard, and {error}")
-        });
+        let unguarded = guard
+            .as_ref()
+            .err()
+            .filter(|_| reflink)
+            .map(|error| Cause::ReflinkWithoutGuard(error.to_string()));
         let medium = match refusal(&file_system, &options).or(unguarded) {
             Some(reason) => Err(reason),
             None => crate::medium::open(dir, device, block_size)
-                .map_err(|error| format!("the volume's device cannot be used: {error}")),
+                .map_err(|error| Step::Medium.failed(error)),
         };
         let volume = Self {
             device,
             id: DeviceId(if medium.is_ok() { media.len() as u32 + 1 } else { 0 }),
             file_system,
-            medium: medium.as_ref().map(Medium::name).map_err(String::clone),
+            medium: medium.as_ref().map(Medium::name).map_err(Cause::clone),
             unit: block_size.max(rustix::param::page_size() as u64),
             mapped_len: if let Ok(Medium::Memory(memory)) = &medium {
                 Some(memory.view().len() as u64)
@@ -108,15 +122,15 @@ fn mount_of(dir: &OwnedFd) -> io::Result<(String, String)> {
 }
 
 /// Why no file of a file system can be direct.
-fn refusal(file_system: &str, options: &str) -> Option<String> {
+fn refusal(file_system: &str, options: &str) -> Option<Cause> {
     let unsafe_option = |option: &&str| {
         matches!(*option, "data=journal" | "sync" | "dax" | "dax=always")
             || option.starts_with("rtdev=")
     };
     if !matches!(file_system, "ext4" | "xfs") {
-        Some(format!("the volume is {file_system}, not ext4 or XFS"))
+        Some(Cause::FileSystem(file_system.into()))
     } else {
-        Some(format!("the volume is mounted with {}", options.split(',').find(unsafe_option)?))
+        Some(Cause::MountOption(options.split(',').find(unsafe_option)?.into()))
     }
 }
 

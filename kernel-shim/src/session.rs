@@ -12,7 +12,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
 
 use byway_iommu_model::{Access, Pasid};
-use byway_nvme::control::{self, Reason, Reply, Request, Route};
+use byway_nvme::control::{self, Reply, Request, Route, Step};
 use byway_nvme::descriptor::reopen;
 use byway_nvme::disk::Source;
 use byway_nvme::vendor::{Handle, WindowId};
@@ -233,9 +233,7 @@ impl Session {
         ) {
             Ok(file) => file,
             Err(error) => {
-                return Ok(Reply::Route(Route::Kernel(Reason::Unsupported(format!(
-                    "the daemon cannot open the file: {error}"
-                )))));
+                return Ok(Reply::Route(Route::Kernel(Step::Open.failed(error).into())));
             }
         };
         let kernel =

@@ -116,7 +116,7 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
         medium: dir.volume.medium.as_deref().unwrap_or("none").into(),
         guarded: dir.volume.guard.is_some(),
         paused: dir.volume.is_paused(),
-        unsupported: dir.volume.medium.clone().err(),
+        unsupported: dir.volume.medium.as_ref().err().map(ToString::to_string),
     });
     Status {
         direct_ops: total.direct,

@@ -2,9 +2,10 @@
 
 use std::os::fd::BorrowedFd;
 
+use byway_route::Cause;
 use rustix::fs::{AtFlags, StatxAttributes, StatxFlags};
 
-use crate::Error;
+use crate::failed;
 
 /// Inode flags that change nothing about where or how data is stored: secure and undoable
 /// deletion, immutable, append-only, no dump, no atime, no tail, huge file, extents, the
@@ -27,30 +28,31 @@ const INLINE_DATA: u32 = 0x1000_0000;
 
 /// Checks that a regular file on ext4 or XFS keeps its bytes plainly in its blocks. Returns the
 /// alignment that `O_DIRECT` needs on it.
-pub fn check_file(file: BorrowedFd<'_>) -> Result<u32, Error> {
-    let status = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)?;
-    let flags = rustix::fs::ioctl_getflags(file)?.bits();
+pub fn check_file(file: BorrowedFd<'_>) -> Result<u32, Cause> {
+    let status =
+        rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).map_err(failed)?;
+    let flags = rustix::fs::ioctl_getflags(file).map_err(failed)?.bits();
     let has = |attribute: StatxAttributes| status.stx_attributes.intersects(attribute);
     let refusal = if has(StatxAttributes::ENCRYPTED) {
-        "the file is encrypted"
+        Cause::Encrypted
     } else if has(StatxAttributes::VERITY) {
-        "the file is under fs-verity"
+        Cause::Verity
     } else if has(StatxAttributes::DAX) {
-        "the file uses DAX"
+        Cause::Dax
     } else if flags & JOURNAL_DATA != 0 {
-        "the file's data is journalled"
+        Cause::Journalled
     } else if flags & INLINE_DATA != 0 {
-        "the file's data is inside its inode"
+        Cause::Inline
     } else if flags & SYNC != 0 {
-        "every write to the file must be synchronous"
+        Cause::Synchronous
     } else if flags & !HARMLESS != 0 {
-        "the file has attributes that are not known to be safe"
+        Cause::UnknownAttribute
     } else if status.stx_mask & StatxFlags::DIOALIGN.bits() == 0 {
-        "the kernel does not report direct I/O support, which needs Linux 6.1"
+        Cause::OldKernel
     } else if status.stx_dio_offset_align == 0 {
-        "the file system offers no direct I/O on the file"
+        Cause::NoDirectIo
     } else {
         return Ok(status.stx_dio_offset_align.max(status.stx_dio_mem_align));
     };
-    Err(Error::Unsupported(refusal))
+    Err(refusal)
 }

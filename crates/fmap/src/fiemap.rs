@@ -3,8 +3,10 @@
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
+use byway_route::Cause;
+
 use crate::sys::{Fiemap, RawExtent};
-use crate::{Error, Extent};
+use crate::{Extent, failed};
 
 const LAST: u32 = 0x1;
 const DELAYED: u32 = 0x2 | 0x4;
@@ -17,10 +19,10 @@ const SHARED: u32 = 0x2000;
 ///
 /// The addresses hold only while nothing else can change the file, and only if none of its pages
 /// in the range were dirty.
-pub fn read_extents(file: BorrowedFd<'_>, range: Range<u64>) -> Result<Vec<Extent>, Error> {
+pub fn read_extents(file: BorrowedFd<'_>, range: Range<u64>) -> Result<Vec<Extent>, Cause> {
     let (mut fiemap, mut extents, mut next) = (Fiemap::new(), Vec::new(), range.start);
     while next < range.end {
-        let (batch, more) = fiemap.fetch(file, next, range.end - next)?;
+        let (batch, more) = fiemap.fetch(file, next, range.end - next).map_err(failed)?;
         for raw in batch {
             // Extents overhang the range that was asked for, at either end.
             extents.extend(written(raw)?.and_then(|extent| extent.within(next..range.end)));
@@ -33,21 +35,21 @@ pub fn read_extents(file: BorrowedFd<'_>, range: Range<u64>) -> Result<Vec<Exten
     Ok(extents)
 }
 
-fn written(raw: &RawExtent) -> Result<Option<Extent>, Error> {
+fn written(raw: &RawExtent) -> Result<Option<Extent>, Cause> {
     let refusal = if raw.flags & INLINE != 0 {
-        "the file's data is inside its inode"
+        Cause::Inline
     } else if raw.flags & DELAYED != 0 {
-        "some of the file has no blocks yet"
+        Cause::DelayedAllocation
     } else if raw.flags & !(LAST | UNWRITTEN | MERGED | SHARED) != 0 {
-        "an extent has flags that are not known to be safe"
+        Cause::UnknownExtent
     } else if raw.length == 0 || !(raw.logical | raw.physical | raw.length).is_multiple_of(512) {
-        "an extent is not a whole number of sectors"
+        Cause::UnalignedExtent
     } else if raw.physical.saturating_add(raw.length) > Extent::ADDRESS_LIMIT {
-        "an extent lies beyond the first PiB of its device"
+        Cause::DistantExtent
     } else {
         let shared = raw.flags & SHARED != 0;
         let extent = Extent { offset: raw.logical, len: raw.length, address: raw.physical, shared };
         return Ok((raw.flags & UNWRITTEN == 0).then_some(extent));
     };
-    Err(Error::Unsupported(refusal))
+    Err(refusal)
 }

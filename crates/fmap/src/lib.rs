@@ -13,13 +13,6 @@ pub use eligibility::check_file;
 pub use extents::{Extent, Extents, Run};
 pub use fiemap::read_extents;
 
-/// Why a file's blocks may not be used by address.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// Something about the file is not known to be safe.
-    #[error("{0}")]
-    Unsupported(&'static str),
-    /// The file system would not say.
-    #[error("the file system could not map the file: {0}")]
-    Io(#[from] rustix::io::Errno),
+fn failed(errno: rustix::io::Errno) -> byway_route::Cause {
+    byway_route::Step::Map.failed(errno)
 }

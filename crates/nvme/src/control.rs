@@ -4,11 +4,11 @@
 //! one reply. The first request is [`Request::Hello`], whose encoding never changes.
 
 use std::ffi::OsString;
-use std::fmt;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+pub use byway_route::{Cause, Process, Reason, Route, Step};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,7 @@ use crate::traffic::Traffic;
 use crate::vendor::{Handle, WindowId};
 
 /// The version of this protocol and of the vendor commands.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// Where the daemon listens unless told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/byway/byway.sock";
 /// The longest request that the daemon reads.
@@ -97,81 +97,6 @@ pub enum Reply {
     Status(Status),
     /// Whether the file is shared.
     Shared(bool),
-}
-
-/// How a file's reads and writes reach its blocks.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Route {
-    /// Through the device, with no system call.
-    Direct,
-    /// Through the file system.
-    Kernel(Reason),
-}
-
-impl Route {
-    /// Whether this is [`Route::Direct`].
-    pub fn is_direct(&self) -> bool {
-        *self == Self::Direct
-    }
-}
-
-impl fmt::Display for Route {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Direct => out.write_str("direct"),
-            Self::Kernel(reason) => write!(out, "kernel: {reason}"),
-        }
-    }
-}
-
-/// Why a file is not on the direct route.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Reason {
-    /// No daemon is connected.
-    #[error("no daemon is connected")]
-    NoDaemon,
-    /// The file is not under a folder that the daemon serves.
-    #[error("the file is not under a served folder")]
-    NotServed,
-    /// The file was opened only to append, which the kernel does best.
-    #[error("the file is open only to append")]
-    AppendOnly,
-    /// A lock lives in a descriptor, so the process keeps its own.
-    #[error("the file is locked")]
-    Locked,
-    /// Another description of the file is open, or mapped.
-    #[error("{} has the file open or mapped", .process.as_ref().map_or("another process".into(), Process::to_string))]
-    OpenElsewhere {
-        /// The process that has it, where the daemon can tell.
-        process: Option<Process>,
-    },
-    /// The kernel would not give up some cached pages, which may be in a pipe or under readahead.
-    #[error("pages of the file are held in the page cache")]
-    Cached,
-    /// The operator has paused the volume.
-    #[error("the volume is paused")]
-    Paused,
-    /// Something about the file or its volume is not known to be safe.
-    #[error("{0}")]
-    Unsupported(String),
-}
-
-/// A process, as the daemon's PID namespace sees it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Process {
-    /// Its id.
-    pub pid: u32,
-    /// Its command name.
-    pub name: String,
-}
-
-impl fmt::Display for Process {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "process {} ({})", self.pid, self.name.escape_debug())
-    }
 }
 
 /// The daemon's state. Only root, on the main socket, sees other tenants' clients and files.

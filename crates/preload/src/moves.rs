@@ -168,7 +168,7 @@ pub fn move_file(process: &mut Process, facts: &Facts, cause: &'static Slot) {
 
 fn failed(error: impl Into<io::Error>) -> Reason {
     // The kind's text is fixed, where `strerror` might load a locale.
-    Reason::Unsupported(format!("it could not be moved: {}", error.into().kind()))
+    byway::Step::Attach.failed(error.into().kind()).into()
 }
 
 fn move_one(

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use byway_nvme::control::{Reason, Reply, Request, Route};
+use byway_nvme::control::{Reason, Reply, Request, Route, Step};
 use byway_nvme::spec::Command;
 use byway_nvme::vendor::{self, Handle, WindowId};
 
@@ -63,13 +63,13 @@ impl Link {
 
     /// Gets a window with the access of `file`, or the reason to keep to the descriptor.
     pub fn open(&self, file: BorrowedFd<'_>) -> Result<Window, Reason> {
-        let failed = |error: io::Error| Reason::Unsupported(error.to_string());
+        let failed = |error: io::Error| Reason::from(Step::Attach.failed(error));
         let flags = rustix::fs::fcntl_getfl(file).map_err(|errno| failed(errno.into()))?;
         binding::objection(file, flags).map_or(Ok(()), Err)?;
         match self.0.call(&Request::Open, &[file]).map_err(failed)?.0 {
             Reply::Opened(handle) => pack(self.0.serial, handle).map(Window).ok_or_else(|| {
                 let _ = self.0.call(&Request::Close(handle.window), &[]);
-                Reason::Unsupported("the daemon has too many volumes".into())
+                Step::Attach.failed("the daemon has too many volumes").into()
             }),
             Reply::Route(Route::Kernel(reason)) => Err(reason),
             other => Err(failed(unexpected(&other))),

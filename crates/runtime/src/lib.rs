@@ -38,7 +38,8 @@ mod sys;
 pub mod tokio;
 
 pub use byway_nvme::control::{
-    ClientStatus, FileStatus, Process, Reason, Route, Status, TenantStatus, VolumeStatus,
+    Cause, ClientStatus, FileStatus, Process, Reason, Route, Status, Step, TenantStatus,
+    VolumeStatus,
 };
 pub use byway_nvme::traffic::{Latency, Traffic};
 pub use file::File;

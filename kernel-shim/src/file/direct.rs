@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use byway_fmap::Extents;
 use byway_iommu_model::Table;
-use byway_nvme::control::Reason;
+use byway_nvme::control::{Cause, Reason, Step};
 use byway_nvme_emu::Hold;
 use rustix::fs::{Mode, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, fstat, futimens};
 use rustix::io::Errno;
@@ -29,10 +29,6 @@ pub const SETTLE_AFTER: Duration = Duration::from_millis(100);
 const SETTLE_MISSES: u32 = 8;
 /// How long to wait for someone's readahead to land, so that its stale pages can be dropped.
 const STALE_PATIENCE: Duration = Duration::from_secs(2);
-
-pub fn unsupported(cause: impl ToString) -> Reason {
-    Reason::Unsupported(cause.to_string())
-}
 
 /// The state of a file on the direct route.
 #[derive(Debug)]
@@ -59,7 +55,7 @@ impl Direct {
             table: Table { extents: Extents::default(), size: 0, withheld: WHOLE, writable: false },
             size: 0,
             // Asked under the lease, when no one else can change the answer.
-            memory_align: byway_fmap::check_file(fd).map_err(unsupported)? as usize,
+            memory_align: file.volume.check_file(fd)? as usize,
             ever_writable: false,
             stamped: None,
             changed_at: Instant::now(),
@@ -68,14 +64,12 @@ impl Direct {
                 .files
                 .device
                 .hold(file.volume.id, fd)
-                .map_err(|error| unsupported(format!("the file cannot be held: {error}")))?,
+                .map_err(|error| Step::Hold.failed(error))?,
         };
         // Whatever others did to the file may not be durable yet.
         file.shared.note_change();
         let keeper = &file.files.keeper;
-        keeper
-            .report_changes(fd)
-            .map_err(|errno| unsupported(format!("the file cannot be marked: {errno}")))?;
+        keeper.report_changes(fd).map_err(|errno| Step::Mark.failed(errno))?;
         direct.map(file, fd, WHOLE)?;
         // A truncation that slipped in before the lease is a writer by now, or has ended.
         if !keeper.is_alone(fd) || fstat(fd).map(|status| status.st_size as u64) != Ok(direct.size)
@@ -186,8 +180,7 @@ impl Direct {
         fd: BorrowedFd<'_>,
         range: Range<u64>,
     ) -> Result<(), Reason> {
-        let failed =
-            |errno: Errno| unsupported(format!("the file's pages cannot be dropped: {errno}"));
+        let failed = |errno: Errno| Step::WriteBack.failed(errno);
         if page_cache::unwritten_bytes(fd, &range).map_err(failed)? > 0 {
             page_cache::write_back(fd, &range)
                 .inspect_err(|errno| file.shared.note_failure(*errno))
@@ -198,9 +191,9 @@ impl Direct {
         }
         self.size = fstat(fd).map_err(failed)?.st_size as u64;
         let inside = range.start..range.end.min(self.size.next_multiple_of(file.volume.unit));
-        let extents = byway_fmap::read_extents(fd, inside).map_err(unsupported)?;
+        let extents = byway_fmap::read_extents(fd, inside)?;
         if !extents.iter().all(|extent| file.volume.reaches(extent.address + extent.len)) {
-            return Err(unsupported("the volume has grown since the daemon started"));
+            return Err(Cause::VolumeGrown.into());
         }
         (self.table.extents, self.table.size) =
             (self.table.extents.replace(range, &extents), self.size);
@@ -213,7 +206,7 @@ impl Direct {
         let privileged = Mode::from_raw_mode(fstat(fd)?.st_mode)
             .intersects(Mode::SUID | Mode::SGID)
             || rustix::fs::fgetxattr(fd, "security.capability", &mut [0u8; 0][..]).is_ok();
-        if !privileged {
+        if !privileged && file.volume.takes_writes() {
             self.set_mtime(file, fd)?;
             (self.table.writable, self.ever_writable) = (true, true);
             self.publish(file);

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use byway_nvme::control::Step;
 use byway_nvme::memory::{SharedMemory, View};
 use byway_nvme_emu::{FileOp, KernelFile, Served};
 use parking_lot::{MappedRwLockWriteGuard, RwLockWriteGuard};
@@ -251,7 +252,7 @@ impl ClientFile {
         let result = self.change(|| call(fd));
         match rustix::fs::fstat(fd) {
             Ok(status) => direct.size = status.st_size as u64,
-            Err(errno) => self.file.revoke(state, super::direct::unsupported(errno)),
+            Err(errno) => self.file.revoke(state, Step::Map.failed(errno).into()),
         }
         self.settle(guard)?;
         result.map(|()| Served::Done(0))

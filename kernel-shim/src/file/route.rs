@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use byway_nvme::control::{Reason, Route};
+use byway_nvme::control::{Cause, Reason, Route, Step};
 use byway_nvme_emu::spawn_vital;
 use rustix::io::Errno;
 
-use super::direct::{Direct, WHOLE, unsupported};
+use super::direct::{Direct, WHOLE};
 use super::{CONTENDED, OwnedFile, State};
 use crate::page_cache;
 use crate::sys::lease;
@@ -81,17 +81,14 @@ impl OwnedFile {
                 Ok(direct.settle(self, fd)?)
             };
         }
-        byway_fmap::check_file(fd).map_err(unsupported)?;
+        self.volume.check_file(fd)?;
         if !state.marked {
-            self.files
-                .gate
-                .set_mark(fd, true)
-                .map_err(|errno| unsupported(format!("the file cannot be marked: {errno}")))?;
+            self.files.gate.set_mark(fd, true).map_err(|errno| Step::Mark.failed(errno))?;
             state.marked = true;
         }
         self.files.keeper.take_lease(self, fd).map_err(|errno| match errno {
             Errno::AGAIN => CONTENDED,
-            errno => unsupported(format!("the file cannot be leased: {errno}")),
+            errno => Step::Lease.failed(errno).into(),
         })?;
         let direct = if too_dirty() {
             Err(Setback::Dirty)
@@ -106,8 +103,8 @@ impl OwnedFile {
     fn protect(&self, fd: BorrowedFd<'_>) -> Result<(), Reason> {
         let Some(guard) = &self.volume.guard else { return Ok(()) };
         guard.protect(fd, self.volume.reflink).map_err(|error| match error.kind() {
-            std::io::ErrorKind::ResourceBusy => unsupported("a deduplication may be under way"),
-            _ => unsupported(format!("the file cannot be guarded: {error}")),
+            std::io::ErrorKind::ResourceBusy => Cause::Deduplication.into(),
+            _ => Step::Guard.failed(error).into(),
         })
     }
 

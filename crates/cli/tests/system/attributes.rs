@@ -6,6 +6,8 @@ use std::path::Path;
 
 use rustix::mount::{MountFlags, mount_remount};
 
+use byway::{Cause, Route};
+
 use crate::support::*;
 
 tests![
@@ -33,12 +35,12 @@ tests![
 const USER: u32 = 1001;
 const WRITE: Op = Op::WriteAt { offset: 0, fill: Fill { seed: 1, len: 4096 } };
 
-/// The file works, on the kernel route, for a reason that mentions `cause`.
-fn is_unsupported(rt: &byway::Runtime, path: &Path, cause: &str) -> Result<()> {
+/// The file works, on the kernel route, because of `cause`.
+fn is_unsupported(rt: &byway::Runtime, path: &Path, cause: Cause) -> Result<()> {
     let mut model = fs::read(path)?;
     let file = rt.options().read(true).write(true).open(path)?;
     let route = file.route();
-    ensure!(!route.is_direct() && route.to_string().contains(cause), "{route}");
+    ensure!(route == Route::Kernel(cause.into()), "{route}");
     same(&contents(&file)?, &model)?;
     file.write_all_at(b"changed", 3)?;
     patch(&mut model, 3, b"changed");
@@ -48,7 +50,7 @@ fn is_unsupported(rt: &byway::Runtime, path: &Path, cause: &str) -> Result<()> {
 
 fn inline_data_takes_the_kernel_route() -> Result<()> {
     let rig = Rig::on(ext4().mkfs("-O inline_data -I 256"))?;
-    is_unsupported(&rig.rt, &rig.volume.file("file", &bytes(0, 60))?, "inode")?;
+    is_unsupported(&rig.rt, &rig.volume.file("file", &bytes(0, 60))?, Cause::Inline)?;
     rig.check().map(drop)
 }
 
@@ -58,7 +60,7 @@ fn encrypted_files_take_the_kernel_route() -> Result<()> {
     if let Err(error) = sys::encrypt(&File::open(rig.volume.path("vault"))?) {
         return skip(format!("this kernel has no fscrypt: {error}"));
     }
-    is_unsupported(&rig.rt, &rig.volume.file("vault/file", &bytes(0, MIB))?, "encrypted")
+    is_unsupported(&rig.rt, &rig.volume.file("vault/file", &bytes(0, MIB))?, Cause::Encrypted)
 }
 
 fn verity_files_take_the_kernel_route() -> Result<()> {
@@ -74,7 +76,11 @@ fn verity_files_take_the_kernel_route() -> Result<()> {
 
 fn journalled_data_takes_the_kernel_route() -> Result<()> {
     let rig = Rig::on(ext4().options("data=journal"))?;
-    is_unsupported(&rig.rt, &rig.volume.file("file", &bytes(0, MIB))?, "journal")
+    is_unsupported(
+        &rig.rt,
+        &rig.volume.file("file", &bytes(0, MIB))?,
+        Cause::MountOption("data=journal".into()),
+    )
 }
 
 fn a_journalled_file_takes_the_kernel_route() -> Result<()> {
@@ -83,7 +89,7 @@ fn a_journalled_file_takes_the_kernel_route() -> Result<()> {
     if sh(r#"chattr +j "$1""#, &[&path]).is_err() {
         return skip("chattr +j needs CAP_SYS_RESOURCE");
     }
-    is_unsupported(&rig.rt, &path, "journal")
+    is_unsupported(&rig.rt, &path, Cause::Journalled)
 }
 
 fn dax_files_take_the_kernel_route() -> Result<()> {
@@ -99,7 +105,7 @@ fn dax_files_take_the_kernel_route() -> Result<()> {
     if !status.stx_attributes.contains(rustix::fs::StatxAttributes::DAX) {
         return skip("BYWAY_TEST_VOLUME is not mounted with DAX");
     }
-    is_unsupported(&rig.rt, &path, "DAX")
+    is_unsupported(&rig.rt, &path, Cause::Dax)
 }
 
 fn realtime_files_take_the_kernel_route() -> Result<()> {
@@ -114,7 +120,9 @@ fn realtime_files_take_the_kernel_route() -> Result<()> {
         Err(error) => return skip(format!("no XFS realtime volumes here: {error:#}")),
     };
     let rig = Rig::serve(volume)?;
-    is_unsupported(&rig.rt, &rig.volume.file("file", &bytes(0, MIB))?, "rtdev")
+    let option = sh("findmnt -no OPTIONS \"$1\" | grep -o 'rtdev=[^,]*'", &[rig.volume.dir()])?;
+    let cause = Cause::MountOption(option.trim().into());
+    is_unsupported(&rig.rt, &rig.volume.file("file", &bytes(0, MIB))?, cause)
 }
 
 /// Mounts another file system inside a served folder with `script`, which gets the mount point
@@ -128,10 +136,10 @@ fn a_foreign_file_system_is_left_to_the_kernel(name: &str, script: &str) -> Resu
     fs::create_dir(&folder)?;
     sh(script, &[&folder, rig.volume.dir(), scratch()])?;
     let path = rig.volume.file("inner/file", &bytes(0, MIB))?;
-    is_unsupported(&rig.rt, &path, "ext4 or XFS")?;
+    is_unsupported(&rig.rt, &path, Cause::NotRegular)?;
     // Asked to serve it, the daemon either declines or serves nothing directly.
     match Daemon::serve_with(&[&folder], &[]) {
-        Ok(daemon) => is_unsupported(&daemon.connect()?, &path, ""),
+        Ok(daemon) => is_unsupported(&daemon.connect()?, &path, Cause::NotRegular),
         Err(error) if format!("{error:#}").contains("exit status") => Ok(()),
         Err(error) => Err(error),
     }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use byway_nvme::control::{Reason, Reply, Request, Route};
+use byway_nvme::control::{Cause, Reason, Reply, Request, Route, Step};
 use byway_nvme::descriptor::{proc_path, reopen};
 use byway_nvme::vendor::{Handle, WindowId};
 use parking_lot::{RwLock, RwLockWriteGuard};
@@ -61,13 +61,13 @@ pub fn objection(fd: BorrowedFd<'_>, flags: OFlags) -> Option<Reason> {
     } else if flags & OFlags::ACCMODE != OFlags::RDONLY
         && getrlimit(Resource::Fsize).current.is_some()
     {
-        "this process has a file size limit, which only the kernel enforces"
+        Cause::FileSizeLimit
     } else if !may_reopen(fd, flags) {
-        "this process could not open the file again if the daemon stopped"
+        Cause::CannotReopen
     } else {
         return None;
     };
-    Some(Reason::Unsupported(cause.into()))
+    Some(cause.into())
 }
 
 /// A new description of a window's file, from the daemon if this process may no longer open it.
@@ -221,8 +221,7 @@ impl Binding {
                 Ok(Err(Failure::Gone)) => {}
                 Err(_) if !session.is_alive() => {}
                 Err(error) => {
-                    let reason =
-                        Reason::Unsupported(format!("a thread could not get a queue: {error}"));
+                    let reason = Step::Queue.failed(error).into();
                     return local(argument, &*self.go_local(reason, REFUSED_RETRY)?);
                 }
             }
@@ -354,7 +353,7 @@ impl Binding {
             let (why, error) = match offer {
                 Ok(Err(why)) => (why, None),
                 Err(error) if error.kind() != io::ErrorKind::ConnectionAborted => {
-                    (Reason::Unsupported(error.to_string()), Some(error))
+                    (Step::Attach.failed(&error).into(), Some(error))
                 }
                 _ => (Reason::NoDaemon, None),
             };

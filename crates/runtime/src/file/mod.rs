@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::time::{Duration, SystemTime};
 
-use byway_nvme::control::{Reason, Route};
+use byway_nvme::control::{Cause, Reason, Route};
 use byway_nvme::descriptor::proc_path;
 use byway_nvme::spec::Command;
 use byway_nvme::vendor::{self, Handle};
@@ -80,10 +80,7 @@ impl File {
         } else if flags & (OFlags::ACCMODE | OFlags::APPEND) == OFlags::WRONLY | OFlags::APPEND {
             Kind::Plain(file, Reason::AppendOnly)
         } else if !servable(&file) {
-            Kind::Plain(
-                file,
-                Reason::Unsupported("the file is not a regular file on ext4 or XFS".into()),
-            )
+            Kind::Plain(file, Cause::NotRegular.into())
         } else {
             position = file.stream_position()?;
             Kind::Bound(Binding::new(runtime, file, flags, &metadata, locked)?.into())
