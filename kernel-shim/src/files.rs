@@ -1,6 +1,7 @@
 //! The files that the shim owns, and the services that keep them safe.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use byway_nvme::losses::Losses;
 use byway_nvme_emu::Device;
 use parking_lot::Mutex;
+use rustix::io::Errno;
 
 use crate::chores::Chores;
 use crate::file::{Inode, OwnedFile};
@@ -59,10 +61,14 @@ impl Files {
         loop {
             let file = {
                 let mut by_inode = self.by_inode.lock();
+                let file = match by_inode.entry(inode) {
+                    Entry::Occupied(entry) => entry.into_mut(),
+                    Entry::Vacant(entry) => {
+                        entry.insert(OwnedFile::new(self, volume, inode).ok_or(Errno::NFILE)?)
+                    }
+                };
                 self.watchdog.set_armed(true);
-                Arc::clone(
-                    by_inode.entry(inode).or_insert_with(|| OwnedFile::new(self, volume, inode)),
-                )
+                Arc::clone(file)
             };
             // If its last user was just leaving, it has gone from the table by now.
             if file.join(path, writer)? {

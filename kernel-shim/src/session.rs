@@ -1,6 +1,7 @@
 //! One client's connection: its requests, its windows and its controller.
 
 mod disk;
+mod recall;
 pub mod routing;
 mod running;
 
@@ -9,6 +10,8 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use byway_iommu_model::{Access, Pasid};
@@ -40,6 +43,7 @@ struct Open {
     file: Arc<OwnedFile>,
     writer: bool,
     flags: OFlags,
+    needs_lease: Arc<AtomicBool>,
     _claim: Claim,
 }
 
@@ -54,6 +58,7 @@ pub struct Session {
     controller: Mutex<Option<Running>>,
     disk: Mutex<disk::Hosts>,
     routing: routing::Roles,
+    recalls: Mutex<Option<UnixStream>>,
     opens: Mutex<HashMap<WindowId, Open>>,
 }
 
@@ -74,6 +79,7 @@ impl Session {
             controller,
             disk,
             routing: routing::Roles::default(),
+            recalls: Mutex::default(),
             opens,
         }
     }
@@ -152,7 +158,20 @@ impl Session {
                 ));
             }
             Request::Open => self.open(shared, fds)?,
-            Request::Attach(window) => Reply::Route(self.file(window)?.0.refresh()),
+            Request::Attach { window, needs_lease } => {
+                self.opens
+                    .lock()
+                    .get(&window)
+                    .ok_or_else(no_such_window)?
+                    .needs_lease
+                    .store(needs_lease, Relaxed);
+                Reply::Route(self.file(window)?.0.refresh())
+            }
+            Request::Subscribe => return Ok((Reply::Done, vec![self.subscribe()?])),
+            Request::Recall(window) => {
+                recall::broadcast(shared, self.file(window)?.0.inode);
+                Reply::Done
+            }
             Request::Route(window) => {
                 let (file, _) = self.file(window)?;
                 let mut route = file.refresh();
@@ -236,8 +255,12 @@ impl Session {
                 return Ok(Reply::Route(Route::Kernel(Step::Open.failed(error).into())));
             }
         };
-        let kernel =
-            Box::new(ClientFile { file: Arc::clone(&file), client: Arc::clone(&self.credentials) });
+        let (needs_lease, lost_writes) = (Arc::<AtomicBool>::default(), file.lost_writes.id);
+        let kernel = Box::new(ClientFile {
+            file: Arc::clone(&file),
+            client: Arc::clone(&self.credentials),
+            needs_lease: Arc::clone(&needs_lease),
+        });
         let Some(handle) = shared.files.device.open(
             self.pasid,
             admission.access,
@@ -249,10 +272,11 @@ impl Session {
             return Err(Refusal::new(Errno::NFILE, "the daemon has as many files open as it can"));
         };
         self.account(shared, self.pasid, handle, file.inode);
-        self.opens
-            .lock()
-            .insert(handle.window, Open { file, writer, flags: admission.flags, _claim: claim });
-        Ok(Reply::Opened(handle))
+        self.opens.lock().insert(
+            handle.window,
+            Open { file, writer, flags: admission.flags, needs_lease, _claim: claim },
+        );
+        Ok(Reply::Opened(handle, lost_writes))
     }
 
     fn pause(&self, shared: &Shared, dir: &OsStr, paused: bool) -> Result<Reply, Refusal> {

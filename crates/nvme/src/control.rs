@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::disk::{Shape, Source};
+use crate::losses::CounterId;
 use crate::socket;
 use crate::traffic::Traffic;
 use crate::vendor::{Handle, WindowId};
@@ -37,7 +38,17 @@ pub enum Request {
     Open,
     /// Says that the client has closed its proof, so the lease can be had. Answered by
     /// [`Reply::Route`].
-    Attach(WindowId),
+    Attach {
+        /// The file.
+        window: WindowId,
+        /// Whether a change is to fail with [`NO_LEASE`](crate::vendor::NO_LEASE) while there is no
+        /// lease. A client that then makes it itself cannot have it take effect after its own death.
+        needs_lease: bool,
+    },
+    /// [`Reply::Done`] carries a socket, on which the daemon sends a [`recall_key`] for each recall.
+    Subscribe,
+    /// Asks all subscribers to give up any descriptor of the file that they can spare.
+    Recall(WindowId),
     /// Tries for the direct route, and asks how that went. Answered by [`Reply::Route`].
     Route(WindowId),
     /// Carries any descriptor of the file, and asks for a new description on the same mount, with
@@ -89,8 +100,8 @@ pub enum Reply {
     },
     /// The request succeeded.
     Done,
-    /// The file has a window.
-    Opened(Handle),
+    /// The file has a window, and this counter of lost writes.
+    Opened(Handle, CounterId),
     /// The file's route.
     Route(Route),
     /// The daemon's state.
@@ -190,6 +201,12 @@ pub struct FileStatus {
     pub inode: u64,
     /// The commands of the tenants that the asker may see, for as long as each has had it open.
     pub traffic: Traffic,
+}
+
+/// Names a file in a recall. Every subscriber hears it, so it is too short to identify the file.
+pub fn recall_key(device: u64, inode: u64) -> [u8; 2] {
+    let mixed = (inode ^ device.rotate_left(32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    ((mixed >> 48) as u16).to_le_bytes()
 }
 
 /// Sends a request or a reply.

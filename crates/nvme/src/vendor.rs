@@ -38,6 +38,8 @@ pub const SYNC_ALL: u32 = 1;
 pub const STAMP_RECHECK: u32 = 1;
 /// The receipt of an append that may have reached the file.
 pub const APPEND_STARTED: u64 = u64::MAX;
+/// The `errno` of a change that was not made, because the file has no lease and its window needs one.
+pub const NO_LEASE: rustix::io::Errno = rustix::io::Errno::NOLCK;
 /// The largest transfer of one command, in bytes.
 pub const MAX_TRANSFER: usize = 4 << 20;
 /// The most entries that a queue may have.

@@ -67,7 +67,7 @@ impl Link {
         let flags = rustix::fs::fcntl_getfl(file).map_err(|errno| failed(errno.into()))?;
         binding::objection(file, flags).map_or(Ok(()), Err)?;
         match self.0.call(&Request::Open, &[file]).map_err(failed)?.0 {
-            Reply::Opened(handle) => pack(self.0.serial, handle).map(Window).ok_or_else(|| {
+            Reply::Opened(handle, _) => pack(self.0.serial, handle).map(Window).ok_or_else(|| {
                 let _ = self.0.call(&Request::Close(handle.window), &[]);
                 Step::Attach.failed("the daemon has too many volumes").into()
             }),
@@ -78,7 +78,7 @@ impl Link {
 
     /// Tries for the direct route, which needs every description of the file to be closed.
     pub fn attach(&self, window: Window) -> Route {
-        self.ask_route(&Request::Attach(window.handle().window))
+        self.ask_route(&Request::Attach { window: window.handle().window, needs_lease: false })
     }
 
     /// As [`attach`](Self::attach), and names the process that is in the way, which takes longer.

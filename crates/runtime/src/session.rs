@@ -81,8 +81,8 @@ impl Session {
     }
 
     /// A number that changes whenever the daemon finds that the file has lost a write.
-    pub fn losses(&self, inode: u64) -> Option<u32> {
-        byway_nvme::losses::count(self.losses.as_ref()?.as_fd(), inode).ok()
+    pub fn losses(&self, counter: byway_nvme::losses::CounterId) -> Option<u32> {
+        counter.read(self.losses.as_ref()?.as_fd()).ok()
     }
 
     pub fn serves(&self, device: u64) -> bool {

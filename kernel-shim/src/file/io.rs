@@ -3,9 +3,12 @@
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use byway_nvme::control::Step;
 use byway_nvme::memory::{SharedMemory, View};
+use byway_nvme::vendor::NO_LEASE;
 use byway_nvme_emu::{FileOp, KernelFile, Served};
 use parking_lot::{MappedRwLockWriteGuard, RwLockWriteGuard};
 use rustix::fs::{FallocateFlags, OFlags};
@@ -28,6 +31,8 @@ const ZEROS_IN_MEMORY: u64 = 32 << 20;
 pub struct ClientFile {
     pub file: Arc<OwnedFile>,
     pub client: Arc<Credentials>,
+    /// Whether the client makes its own changes while there is no lease.
+    pub needs_lease: Arc<AtomicBool>,
 }
 
 impl KernelFile for ClientFile {
@@ -45,7 +50,7 @@ impl KernelFile for ClientFile {
         match op {
             FileOp::Read { offset, buffer } => self.read(offset, buffer),
             FileOp::Write { offset, data } => self.write(offset, data),
-            FileOp::Append { data } => self.append(&mut *self.lock()?, data),
+            FileOp::Append { data } => self.append(&mut *self.lock_to_change()?, data),
             FileOp::Sync { all } => self.sync(all),
             FileOp::Resize { size } => {
                 self.reshape(size..u64::MAX, |fd| rustix::fs::ftruncate(fd, size))
@@ -76,6 +81,15 @@ impl KernelFile for ClientFile {
 impl ClientFile {
     fn lock(&self) -> Result<MappedRwLockWriteGuard<'_, State>> {
         RwLockWriteGuard::try_map(self.file.state.write(), Life::open_mut).map_err(|_| Errno::BADF)
+    }
+
+    fn lock_to_change(&self) -> Result<MappedRwLockWriteGuard<'_, State>> {
+        let state = self.lock()?;
+        if state.route.is_err() && self.needs_lease.load(Relaxed) {
+            Err(NO_LEASE)
+        } else {
+            Ok(state)
+        }
     }
 
     /// Runs `action` if the file is on the kernel route, side by side with others.
@@ -134,12 +148,14 @@ impl ClientFile {
         if data.is_empty() {
             return Ok(Served::Done(0));
         }
-        if let Some(result) = self.on_kernel_route(|fd| {
-            self.change(|| data.write_to_file(fd, offset, ReadWriteFlags::empty()))
-        }) {
+        if !self.needs_lease.load(Relaxed)
+            && let Some(result) = self.on_kernel_route(|fd| {
+                self.change(|| data.write_to_file(fd, offset, ReadWriteFlags::empty()))
+            })
+        {
             return result;
         }
-        let (mut guard, range) = (self.lock()?, offset..offset + data.len() as u64);
+        let (mut guard, range) = (self.lock_to_change()?, offset..offset + data.len() as u64);
         let state = &mut *guard;
         let overwrites = state.route.as_ref().is_ok_and(|direct| range.end <= direct.size);
         // Only a watched file may be written by address: we must hear if it becomes setuid.
@@ -241,7 +257,7 @@ impl ClientFile {
         range: Range<u64>,
         call: impl FnOnce(BorrowedFd<'_>) -> Result<()>,
     ) -> Result<Served> {
-        let mut guard = self.lock()?;
+        let mut guard = self.lock_to_change()?;
         let state = &mut *guard;
         let fd = state.fd.as_fd();
         let Ok(direct) = &mut state.route else {
@@ -264,7 +280,7 @@ impl ClientFile {
         let zeros = SharedMemory::private(piece as usize).map_err(|_| Errno::NOMEM)?;
         zeros.prefer_huge_pages();
         loop {
-            let mut state = self.lock()?;
+            let mut state = self.lock_to_change()?;
             let now = rustix::fs::fstat(&state.fd)?.st_size as u64;
             if now >= size {
                 self.settle(state)?;

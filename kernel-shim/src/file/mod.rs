@@ -13,6 +13,7 @@ use std::sync::atomic::AtomicU32;
 use byway_iommu_model::Mapping;
 use byway_nvme::control::{FileStatus, Reason};
 use byway_nvme::descriptor::{proc_path, reopen};
+use byway_nvme::losses::Counter;
 use byway_nvme_emu::FileState;
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{Advice, OFlags};
@@ -36,6 +37,7 @@ pub struct OwnedFile {
     pub volume: Arc<Volume>,
     pub mapping: Arc<Mapping>,
     pub shared: Arc<FileState>,
+    pub lost_writes: Counter,
     files: Arc<Files>,
     /// Shared for reads and writes on the kernel route; exclusive for all else.
     state: RwLock<Life>,
@@ -89,17 +91,19 @@ fn own_description(fd: BorrowedFd<'_>, writable: bool) -> rustix::io::Result<Arc
 }
 
 impl OwnedFile {
-    pub fn new(files: &Arc<Files>, volume: &Arc<Volume>, inode: Inode) -> Arc<Self> {
-        Arc::new(Self {
+    pub fn new(files: &Arc<Files>, volume: &Arc<Volume>, inode: Inode) -> Option<Arc<Self>> {
+        let lost_writes = files.losses.counter()?;
+        Some(Arc::new(Self {
             inode,
             volume: Arc::clone(volume),
             mapping: Arc::new(Mapping::new(volume.id)),
-            shared: Arc::new(FileState::reporting_to(files.losses.counter(inode.number))),
+            shared: Arc::new(FileState::reporting_to(lost_writes.word.clone())),
+            lost_writes,
             files: Arc::clone(files),
             state: RwLock::new(Life::New),
             sync_turn: Mutex::default(),
             failures: AtomicU32::new(0),
-        })
+        }))
     }
 
     /// Counts an open; see [`Files::join`]. Returns false if the file has closed for good.

@@ -108,7 +108,11 @@ impl Session {
         let access = Access::READ.with(Access::WRITE, !shape.read_only);
         let (mapping, state) = (Arc::clone(&file.mapping), Arc::clone(&file.shared));
         let inode = file.inode;
-        let kernel = Box::new(ClientFile { file, client: Arc::clone(&self.credentials) });
+        let kernel = Box::new(ClientFile {
+            file,
+            client: Arc::clone(&self.credentials),
+            needs_lease: Arc::default(),
+        });
         let handle =
             shared.files.device.open(pasid, access, mapping, state, kernel).ok_or(Errno::NFILE)?;
         self.account(shared, pasid, handle, inode);

@@ -87,7 +87,7 @@ impl Scene {
     fn client(&mut self, file: File) -> Result<Host> {
         let control = Control::connect(self.rig.daemon.socket())?;
         let handle = control.open(file)?;
-        control.ask(&Request::Attach(handle.window), &[])?;
+        control.ask(&Request::Attach { window: handle.window, needs_lease: false }, &[])?;
         let fds = control.ask(&Request::Controller, &[])?.1;
         let [link, _kick] = <[OwnedFd; 2]>::try_from(fds).ok().context("no controller")?;
         let mut host = Host::new(link.into(), false)?;

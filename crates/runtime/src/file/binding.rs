@@ -107,6 +107,7 @@ struct Remote {
     path: Arc<fs::File>,
     /// The session's count of the file's lost writes, when it took the file.
     losses: Option<u32>,
+    counter: byway_nvme::losses::CounterId,
 }
 
 #[derive(Debug)]
@@ -131,7 +132,6 @@ pub struct Binding {
     /// The flags for a new description like the first.
     flags: OFlags,
     device: u64,
-    inode: u64,
     /// Whether a write was lost on a route that the file has since left, and that cannot report it.
     lost_write: AtomicBool,
     /// Whether the local description may hold a lock, and so must be kept.
@@ -166,7 +166,6 @@ impl Binding {
             runtime: runtime.clone(),
             flags: flags & kept,
             device: metadata.dev(),
-            inode: metadata.ino(),
             lost_write: false.into(),
             locked: locked.into(),
             lockers: 0.into(),
@@ -330,11 +329,11 @@ impl Binding {
     ) -> io::Result<Arc<fs::File>> {
         let file = match &*state {
             State::Local { file, .. } => Arc::clone(file),
-            State::Remote(Remote { session, handle, path, losses }) => {
+            State::Remote(Remote { session, handle, path, losses, counter }) => {
                 let file = reopen_remote(session, *handle, path.as_fd(), self.flags)?;
                 self.packed.store(0, Release);
                 close_remote(session, *handle);
-                self.lost_write.fetch_or(session.losses(self.inode) != *losses, Relaxed);
+                self.lost_write.fetch_or(session.losses(*counter) != *losses, Relaxed);
                 Arc::new(file.into())
             }
         };
@@ -372,7 +371,7 @@ impl Binding {
         // This closes our description, so that the daemon can take its lease. An operation that is
         // still using it only delays that.
         *state = State::Remote(remote);
-        let _ = session.call(&Request::Attach(handle.window), &[]);
+        let _ = session.call(&Request::Attach { window: handle.window, needs_lease: false }, &[]);
         self.packed.store(pack(session.serial, handle).unwrap_or(0), Release);
         Ok(())
     }
@@ -388,12 +387,12 @@ impl Binding {
             reason
         } else {
             let path = Arc::new(reopen(fd, OFlags::PATH)?.into());
-            let losses = session.losses(self.inode);
             return match session.call(&Request::Open, &[fd])?.0 {
-                Reply::Opened(handle) => {
+                Reply::Opened(handle, counter) => {
+                    let losses = session.losses(counter);
                     // The daemon's description hears of later failures; only ours may know of earlier ones.
                     self.lost_write.fetch_or(sys::has_writeback_error(fd), Relaxed);
-                    Ok(Ok(Remote { session, handle, path, losses }))
+                    Ok(Ok(Remote { session, handle, path, losses, counter }))
                 }
                 Reply::Route(Route::Kernel(reason)) => Ok(Err(reason)),
                 other => Err(unexpected(&other)),

@@ -40,7 +40,7 @@ impl Control {
     /// Offers a descriptor as proof of access.
     pub fn open(&self, proof: impl AsFd) -> Result<Handle> {
         match self.ask(&Request::Open, &[proof.as_fd()])?.0 {
-            Reply::Opened(handle) => Ok(handle),
+            Reply::Opened(handle, _) => Ok(handle),
             other => bail!("{other:?}"),
         }
     }
@@ -72,7 +72,7 @@ impl RawClient {
     /// Hands a file over to the daemon.
     pub fn attach(&self, file: File) -> Result<Handle> {
         let handle = self.control.open(file)?;
-        self.control.ask(&Request::Attach(handle.window), &[])?;
+        self.control.ask(&Request::Attach { window: handle.window, needs_lease: false }, &[])?;
         Ok(handle)
     }
 
