@@ -359,7 +359,7 @@ fn descriptors_that_prove_nothing_are_refused() -> Result<()> {
     recorder.signal(Signal::STOP)?;
     let refused = proofs.iter().try_for_each(|(name, proof)| {
         let (answer, _) = control.ask(&Request::Open, &[proof.as_fd()]).context(*name)?;
-        ensure!(!matches!(answer, Answer::Opened(_)), "{name} was accepted");
+        ensure!(!matches!(answer, Answer::Opened(..)), "{name} was accepted");
         Ok(())
     });
     recorder.signal(Signal::CONT)?;
