@@ -147,14 +147,24 @@ impl Keeper {
             if revoking {
                 files.gate.unblock();
             }
-            let mut changed = HashSet::new();
+            let (mut modified, mut attributes) = (HashSet::new(), HashSet::new());
             had_changes = (had_changes || !fds[3].revents().is_empty())
-                && self.changes.drain(|number| _ = changed.insert(number));
-            if !changed.is_empty() {
-                let leased = select(&self.leases, None);
-                let concerned =
-                    leased.iter().filter(|file| changed.contains(&(file.inode.number as u32)));
-                concerned.for_each(OwnedFile::on_foreign_change);
+                && self.changes.drain(|change| {
+                    if change.data && change.pid != std::process::id() {
+                        modified.insert(change.inode);
+                    } else if change.attributes {
+                        attributes.insert(change.inode);
+                    }
+                });
+            if !(modified.is_empty() && attributes.is_empty()) {
+                for file in select(&self.leases, None) {
+                    let number = file.inode.number as u32;
+                    if modified.contains(&number) {
+                        file.on_foreign_change();
+                    } else if attributes.contains(&number) {
+                        file.on_attribute_change();
+                    }
+                }
             }
             while let Some(signal) = breaks.next() {
                 let fd = if let Break::Of(fd) = signal { Some(fd) } else { None };

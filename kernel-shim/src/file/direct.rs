@@ -51,10 +51,12 @@ pub struct Direct {
 impl Direct {
     /// Publishes the table of a file whose lease has just been taken.
     pub fn attach(file: &OwnedFile, fd: BorrowedFd<'_>) -> Result<Self, Reason> {
+        let keeper = &file.files.keeper;
+        keeper.report_changes(fd).map_err(|errno| Step::Mark.failed(errno))?;
         let mut direct = Self {
             table: Table { extents: Extents::default(), size: 0, withheld: WHOLE, writable: false },
             size: 0,
-            // Asked under the lease, when no one else can change the answer.
+            // Asked under the lease and the mark, so that a later `chmod` or `chown` is reported.
             memory_align: file.volume.check_file(fd)? as usize,
             ever_writable: false,
             stamped: None,
@@ -68,8 +70,6 @@ impl Direct {
         };
         // Whatever others did to the file may not be durable yet.
         file.shared.note_change();
-        let keeper = &file.files.keeper;
-        keeper.report_changes(fd).map_err(|errno| Step::Mark.failed(errno))?;
         direct.map(file, fd, WHOLE)?;
         // A truncation that slipped in before the lease is a writer by now, or has ended.
         if !keeper.is_alone(fd) || fstat(fd).map(|status| status.st_size as u64) != Ok(direct.size)

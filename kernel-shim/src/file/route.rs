@@ -173,11 +173,13 @@ impl OwnedFile {
         });
     }
 
-    /// The file may have become setuid, or had its times set.
+    /// The file may have become setuid, had its times set, or got writers who are not trusted.
     pub fn on_attribute_change(self: &Arc<Self>) {
         self.urgently(|file, state| {
-            if let Ok(direct) = &mut state.route {
-                direct.forbid_writes(file, state.fd.as_fd());
+            let Ok(direct) = &mut state.route else { return };
+            match file.volume.check_file(state.fd.as_fd()) {
+                Ok(_) => direct.forbid_writes(file, state.fd.as_fd()),
+                Err(cause) => file.revoke(state, cause.into()),
             }
         });
     }

@@ -37,6 +37,19 @@ fn mark(group: BorrowedFd<'_>, file: BorrowedFd<'_>, events: u64, marked: bool) 
 #[derive(Debug)]
 pub struct Changes(OwnedFd);
 
+/// One event of [`Changes`].
+#[derive(Clone, Copy, Debug)]
+pub struct Change {
+    /// The low 32 bits of the inode's number.
+    pub inode: u32,
+    /// The process that made the change.
+    pub pid: u32,
+    /// `FAN_MODIFY`: the bytes, the size or mtime alone.
+    pub data: bool,
+    /// `FAN_ATTRIB`: the mode, owner, times, links or extended attributes.
+    pub attributes: bool,
+}
+
 /// An event's header, the header and file system id of its one record, and the header of the file
 /// handle in that. On ext4 and XFS the handle then starts with the inode's number.
 const INODE_OFFSET: usize = size_of::<libc::fanotify_event_metadata>() + 12 + 8;
@@ -54,21 +67,26 @@ impl Changes {
     }
 
     pub fn set_mark(&self, file: BorrowedFd<'_>, marked: bool) -> Result<()> {
-        mark(self.0.as_fd(), file, libc::FAN_MODIFY, marked)
+        mark(self.0.as_fd(), file, libc::FAN_MODIFY | libc::FAN_ATTRIB, marked)
     }
 
-    /// Takes a batch of events, and returns whether there were any. For each change by another
-    /// process, calls `foreign` with the low 32 bits of the inode's number.
-    pub fn drain(&self, mut foreign: impl FnMut(u32)) -> bool {
+    /// Takes a batch of events, and returns whether there were any.
+    pub fn drain(&self, mut visit: impl FnMut(Change)) -> bool {
         let mut buffer = [0; 64 << 10];
         let Ok(len) = rustix::io::read(&self.0, &mut buffer) else { return false };
         let mut events = &buffer[..len];
 
         while let Some(event) = events.first_chunk::<{ INODE_OFFSET + 4 }>() {
             let word = |offset: usize| u32::from_ne_bytes(event.as_chunks().0[offset / 4]);
-            if word(offset_of!(libc::fanotify_event_metadata, pid)) != std::process::id() {
-                foreign(word(INODE_OFFSET));
-            }
+            let mask = u64::from_ne_bytes(
+                event.as_chunks().0[offset_of!(libc::fanotify_event_metadata, mask) / 8],
+            );
+            visit(Change {
+                inode: word(INODE_OFFSET),
+                pid: word(offset_of!(libc::fanotify_event_metadata, pid)),
+                data: mask & libc::FAN_MODIFY != 0,
+                attributes: mask & libc::FAN_ATTRIB != 0,
+            });
             events = &events[word(0) as usize..];
         }
         true
