@@ -26,13 +26,13 @@ pub struct Arena {
 impl Arena {
     /// Allocates an arena whose context is zero.
     pub fn new(program: &Arc<Program>) -> Self {
-        // Arenas that run in turn use the same few offsets. Staggering them spreads those over
-        // the sets of the processor's cache.
+        // Cache colouring: arenas that run in turn use the same few offsets, so each starts in
+        // another set of the processor's cache.
         static CREATED: AtomicUsize = AtomicUsize::new(0);
-        let stagger = CREATED.fetch_add(1, Ordering::Relaxed).wrapping_mul(13 * 64) % 4096;
+        let colour = CREATED.fetch_add(1, Ordering::Relaxed).wrapping_mul(13 * 64) % 4096;
         let layout = &program.layout;
-        let mut allocation = vec![0; 64 + stagger + layout.mask() + WIDEST_ACCESS];
-        let start = allocation.as_ptr().addr().wrapping_neg() % 64 + stagger;
+        let mut allocation = vec![0; 64 + colour + layout.mask() + WIDEST_ACCESS];
+        let start = allocation.as_ptr().addr().wrapping_neg() % 64 + colour;
         allocation[start..][..layout.initial.len()].copy_from_slice(&layout.initial);
         let context = start + layout.context.start..start + layout.context.end;
         Self { program: program.clone(), allocation, start, context, highest_store: 0 }

@@ -60,7 +60,7 @@ pub enum Failure {
     /// The program was stopped.
     #[error(transparent)]
     Fault(#[from] Fault),
-    /// The program gave up, by returning this.
+    /// The program returned this value, which is not 0.
     #[error("the program returned {0}")]
     Returned(i32),
 }
@@ -92,8 +92,8 @@ pub enum Step {
     Done,
 }
 
-/// The state of one chain. It can be started again and again, and no chain sees a trace of an
-/// earlier one.
+/// The state of one chain. It can be started again and again, and no chain can read what an
+/// earlier one left in its memory.
 pub struct Chain {
     arena: Arena,
     /// The checked copy of what the program asked for.
@@ -143,7 +143,7 @@ impl Chain {
     pub fn assign(&mut self, program: &Arc<Program>) {
         if !Arc::ptr_eq(self.program(), program) {
             self.count = 0;
-            self.claim_data();
+            self.zero_stale_data();
             self.arena.reassign(program, offset_of!(Context, scratch) + self.input_len);
         }
     }
@@ -165,13 +165,13 @@ impl Chain {
         (self.reads[0], self.starts[1]) = (first, first.len as u32);
         (self.count, self.input_len) = (usize::from(first.len > 0), input_len);
         (self.hops, self.data_len, self.result_len) = (0, 0, 0);
-        self.claim_data();
+        self.zero_stale_data();
         Some(&mut context(&mut self.arena).scratch[..input_len])
     }
 
     /// Zeroes what the last hop left beyond the reads of the next.
     #[inline(always)]
-    fn claim_data(&mut self) {
+    fn zero_stale_data(&mut self) {
         let end = self.starts[self.count] as usize;
         if end < self.data_end {
             context(&mut self.arena).data[end..self.data_end].fill(0);
@@ -240,7 +240,7 @@ impl Chain {
             self.starts[index + 1] = self.starts[index] + read.len as u32;
         }
         self.count = next.len();
-        self.claim_data();
+        self.zero_stale_data();
         Ok(Step::Read)
     }
 

@@ -17,12 +17,13 @@ struct Shared {
     id: u32,
     linked: Linked,
     program: Arc<Program>,
-    /// What a return value other than 0 means, if that is known.
-    meaning: Option<&'static str>,
+    /// The error message for a return value other than 0, if the function is a shipped one.
+    message: Option<&'static str>,
     in_kernel: bool,
     /// For chains that run in this process.
     engine: OnceLock<Box<dyn Engine>>,
-    spare: Mutex<Vec<Chain>>,
+    /// Finished chains, whose arenas the next ones reuse.
+    pool: Mutex<Vec<Chain>>,
 }
 
 /// One chain to run.
@@ -60,15 +61,15 @@ pub struct ChainError {
     pub failure: Failure,
     /// Where a fault happened, if the object was compiled with `-g`.
     pub source: Option<SourceLine>,
-    meaning: Option<&'static str>,
+    message: Option<&'static str>,
 }
 
 impl std::error::Error for ChainError {}
 
 impl fmt::Display for ChainError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.failure, self.meaning) {
-            (Failure::Returned(_), Some(meaning)) => f.write_str(meaning),
+        match (self.failure, self.message) {
+            (Failure::Returned(_), Some(message)) => f.write_str(message),
             _ => f.write_str(&describe(&self.function, self.failure, self.source.as_ref())),
         }
     }
@@ -101,10 +102,11 @@ impl Shared {
             id: id.map_err(|_| invalid("this process has linked too many functions"))?,
             linked,
             program,
-            meaning: None,
+            message: None,
             in_kernel: false,
             engine: OnceLock::new(),
-            spare: Mutex::default(),
+            /// Finished chains, whose arenas the next ones reuse.
+            pool: Mutex::default(),
         })
     }
 }
@@ -125,10 +127,10 @@ impl Function {
         Ok(Self(Arc::new(Shared { in_kernel: true, engine: engine.into(), ..function })))
     }
 
-    /// One of our own objects, whose failures all have one meaning.
-    pub(crate) fn shipped(object: &[u8], meaning: &'static str) -> Self {
+    /// One of the objects in `programs`, whose failures all have one message.
+    pub(crate) fn shipped(object: &[u8], message: &'static str) -> Self {
         let function = Shared::link(object).expect("the shipped objects are valid");
-        Self(Arc::new(Shared { meaning: Some(meaning), ..function }))
+        Self(Arc::new(Shared { message: Some(message), ..function }))
     }
 
     /// A chain that starts by reading `len` bytes at `offset`, with `input` in its scratch page.
@@ -173,8 +175,8 @@ impl Function {
             }
             _ => None,
         };
-        let (function, meaning) = (self.name().to_owned(), self.0.meaning);
-        let error = ChainError { function, failure, source, meaning };
+        let (function, message) = (self.name().to_owned(), self.0.message);
+        let error = ChainError { function, failure, source, message };
         io::Error::new(io::ErrorKind::InvalidData, error)
     }
 
@@ -223,8 +225,8 @@ impl Request<'_> {
         self.check()?;
         let function = self.function;
         let engine = function.engine()?;
-        let spare = || function.0.spare.lock().unwrap_or_else(PoisonError::into_inner);
-        let chain = spare().pop();
+        let pool = || function.0.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        let chain = pool().pop();
         let mut chain = chain.unwrap_or_else(|| Chain::new(function.program()));
         let input = chain.start(self.first, self.input.len()).expect("the request was checked");
         input.copy_from_slice(self.input);
@@ -234,7 +236,7 @@ impl Request<'_> {
             output.ok_or_else(|| Self::no_room(result.len()))?.copy_from_slice(result);
             Ok(result.len())
         });
-        spare().push(chain);
+        pool().push(chain);
         outcome
     }
 }

@@ -101,7 +101,7 @@ impl Machine<'_> {
                 }
                 Op::Call { target } => {
                     let callee = program.routine(target as usize);
-                    self.spend(callee.code.len())?;
+                    self.charge_fuel(callee.code.len())?;
                     calls[depth].0 = self.pc;
                     calls[depth].1.copy_from_slice(&self.registers[6..=10]);
                     depth += 1;
@@ -135,13 +135,13 @@ impl Machine<'_> {
         }
     }
 
-    fn spend(&mut self, fuel: usize) -> Result<(), FaultKind> {
+    fn charge_fuel(&mut self, fuel: usize) -> Result<(), FaultKind> {
         self.fuel = self.fuel.checked_sub(fuel as u32).ok_or(FaultKind::Fuel)?;
         Ok(())
     }
 
     fn jump(&mut self, target: usize) -> Result<(), FaultKind> {
-        self.spend((self.pc + 1).saturating_sub(target))?;
+        self.charge_fuel((self.pc + 1).saturating_sub(target))?;
         self.pc = target;
         Ok(())
     }

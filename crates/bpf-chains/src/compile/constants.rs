@@ -21,8 +21,8 @@ pub(super) fn analyse(program: &Program) -> Vec<Option<Known>> {
     entry[usize::from(FRAME_POINTER)] = Some(layout.frame_pointer(0));
 
     let mut before: Vec<Option<Known>> = vec![None; program.ops.len()];
-    let mut arrivals: Vec<(usize, Known)> = vec![(0, entry)];
-    while let Some((pc, mut known)) = arrivals.pop() {
+    let mut worklist: Vec<(usize, Known)> = vec![(0, entry)];
+    while let Some((pc, mut known)) = worklist.pop() {
         if let Some(earlier) = before[pc] {
             known = std::array::from_fn(|r| known[r].filter(|_| known[r] == earlier[r]));
         }
@@ -50,20 +50,20 @@ pub(super) fn analyse(program: &Program) -> Vec<Option<Known>> {
             Op::CompareExchange { .. } => known[0] = None,
             Op::Padding | Op::Store { .. } | Op::Atomic { .. } => {}
             Op::Jump { target } => {
-                arrivals.push((target as usize, known));
+                worklist.push((target as usize, known));
                 continue;
             }
-            Op::Branch { target, .. } => arrivals.push((target as usize, known)),
+            Op::Branch { target, .. } => worklist.push((target as usize, known)),
             Op::Call { target } => {
                 let mut callee = known;
                 let frame = program.routine(target as usize).frame;
                 callee[usize::from(FRAME_POINTER)] = Some(layout.frame_pointer(frame));
-                arrivals.push((target as usize, callee));
+                worklist.push((target as usize, callee));
                 known[..6].fill(None);
             }
             Op::Exit => continue,
         }
-        arrivals.push((pc + 1, known));
+        worklist.push((pc + 1, known));
     }
     before
 }

@@ -1,6 +1,6 @@
 //! Translates a validated program into one Cranelift function.
 //!
-//! Local calls become jumps. The caller's registers and the way back are kept in the native frame,
+//! Local calls become jumps. The caller's registers and the return address are kept in the native frame,
 //! out of the program's reach.
 
 use std::collections::BTreeMap;
@@ -16,8 +16,8 @@ use cranelift_codegen::ir::{
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Switch, Variable};
 
-use super::State;
 use super::constants::{self, Known};
+use super::native::State;
 use super::operators::{arithmetic, compare};
 use crate::isa::{FRAME_POINTER, Op, Operand, Place};
 use crate::program::{ARENA_ADDRESS, MAX_FRAMES, Routine};
@@ -51,7 +51,7 @@ struct Translator<'a> {
     pc: usize,
 }
 
-/// Builds a function of type [`Entry`](super::Entry).
+/// Builds a function of type [`Entry`](super::native::Entry).
 pub(super) fn function(program: &Program, isa: &dyn TargetIsa) -> Function {
     let mut function = Function::new();
     function.signature.call_conv = isa.default_call_conv();
@@ -83,7 +83,7 @@ pub(super) fn function(program: &Program, isa: &dyn TargetIsa) -> Function {
         builder,
     };
     translator.enter(state);
-    // Callers come before their callees, so that a function's exit knows every way back.
+    // Callers come before their callees, so that a function's exit knows every return address.
     let mut routines: Vec<_> = program.routines.iter().collect();
     routines.sort_by_key(|routine| routine.frame);
     routines.into_iter().for_each(|routine| translator.routine(routine));
@@ -99,7 +99,7 @@ fn integer(size: u8) -> Type {
 
 impl<'a> Translator<'a> {
     /// The variables that live in [`State`] between runs, with their offsets.
-    fn carried(&self) -> [(Variable, i32); 2] {
+    fn state_fields(&self) -> [(Variable, i32); 2] {
         [
             (self.fuel, offset_of!(State, fuel) as i32),
             (self.highest_store, offset_of!(State, highest_store) as i32),
@@ -116,7 +116,7 @@ impl<'a> Translator<'a> {
             });
             self.set(register, value);
         }
-        for (variable, offset) in self.carried() {
+        for (variable, offset) in self.state_fields() {
             let value = self.builder.ins().load(I64, ACCESS, state, offset);
             self.builder.def_var(variable, value);
         }
@@ -129,7 +129,7 @@ impl<'a> Translator<'a> {
         self.builder.switch_to_block(self.leave);
         let constant = self.constant(self.highest_constant_store);
         self.note_store(constant);
-        for (variable, offset) in self.carried() {
+        for (variable, offset) in self.state_fields() {
             let value = self.builder.use_var(variable);
             self.builder.ins().store(ACCESS, value, state, offset);
         }
@@ -367,7 +367,7 @@ impl<'a> Translator<'a> {
         self.continue_in(next);
     }
 
-    fn spend(&mut self, cost: usize) {
+    fn charge_fuel(&mut self, cost: usize) {
         let fuel = self.builder.use_var(self.fuel);
         let fuel = self.add(fuel, -(cost as i64));
         self.builder.def_var(self.fuel, fuel);
@@ -378,7 +378,7 @@ impl<'a> Translator<'a> {
 
     fn jump(&mut self, target: usize) {
         if target <= self.pc {
-            self.spend(self.pc + 1 - target);
+            self.charge_fuel(self.pc + 1 - target);
         }
         let block = self.block_at(target);
         self.builder.ins().jump(block, &[]);
@@ -391,7 +391,7 @@ impl<'a> Translator<'a> {
     }
 
     fn call(&mut self, callee: &Routine) {
-        self.spend(callee.code.len());
+        self.charge_fuel(callee.code.len());
         let back = self.builder.create_block();
         let returns = self.returns.entry(callee.code.start).or_default();
         let number = returns.len() as u64;

@@ -110,7 +110,7 @@ impl Position {
         Self { key: keys.start, end: keys.end, finished, ..Self::new_zeroed() }
     }
 
-    /// Runs one chain from here, whose result starts with the position after it.
+    /// Runs one chain from this position. Its result starts with the next position.
     fn advance(&self, file: &impl RunChain, scan: &Function, result: &mut [u8]) -> io::Result<()> {
         file.run_chain(scan.request(self.offset, NODE_BYTES, self.as_bytes()), result).map(drop)
     }

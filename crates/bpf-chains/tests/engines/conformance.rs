@@ -2,14 +2,17 @@
 
 use byway_bpf_chains::{Arena, Compiled, Engine, Image, Interface, Interpreter, Program};
 
-const CASES: &str =
-    concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared/bpf-conformance/cases.tsv");
+use crate::support::*;
 
-#[test]
-fn every_case_without_a_helper_passes() {
-    let Ok(cases) = std::fs::read_to_string(CASES) else {
-        return crate::skip(format_args!("{CASES} is absent"));
-    };
+tests![every_case_without_a_helper_passes,];
+
+/// Names the suite as a table: a heading, then each case's name, code, memory and r0, in hex and
+/// with tabs between them.
+const CASES: &str = "BYWAY_BPF_CONFORMANCE";
+
+fn every_case_without_a_helper_passes() -> Outcome {
+    let path = std::env::var_os(CASES).ok_or(Skip(format!("{CASES} names no table of cases")))?;
+    let cases = std::fs::read_to_string(path).unwrap();
     let (mut passed, mut refused) = (0, Vec::new());
     for case in cases.lines().skip(1) {
         let [name, code, memory, r0] = case.split('\t').collect::<Vec<_>>()[..] else {
@@ -34,4 +37,5 @@ fn every_case_without_a_helper_passes() {
     }
     assert_eq!(refused, ["call_unwind_fail", "callx"], "only these call a helper");
     assert!(passed > 300);
+    Ok(())
 }

@@ -11,7 +11,9 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use zerocopy::IntoBytes;
 
-use crate::{check, compile, kernel_allowed};
+use crate::support::*;
+
+tests![the_kernel_agrees_with_both_engines, our_engines_agree_on_loops_calls_and_faults,];
 
 const EXIT: u64 = 0x95;
 /// Holds the context's address, and is never written.
@@ -84,8 +86,7 @@ fn framed(body: &[u64]) -> Vec<u64> {
         .collect()
 }
 
-#[test]
-fn the_kernel_agrees_with_both_engines() {
+fn the_kernel_agrees_with_both_engines() -> Outcome {
     const BODY: usize = 40;
     const MARK: u64 = 0x1234_5678_0000_00b7;
     let slots = framed(&[0; BODY]).len();
@@ -98,7 +99,8 @@ fn the_kernel_agrees_with_both_engines() {
         }}"#,
         "r0 = 0x12345678;".repeat(slots)
     );
-    let Some(template) = compile(&[], &source).filter(|_| kernel_allowed()) else { return };
+    need_kernel()?;
+    let template = compile(&[], &source)?;
     let room = template.windows(8).position(|bytes| bytes == MARK.as_bytes()).unwrap();
 
     let (loaded, tried) = (Cell::new(0), Cell::new(0));
@@ -124,13 +126,14 @@ fn the_kernel_agrees_with_both_engines() {
     });
     // Kernels before 6.6 lack the signed instructions that nearly every program here has.
     if loaded.get() == 0 {
-        return crate::skip("the kernel does not know version 4 of the instruction set");
+        return Err(Skip("the kernel does not know version 4 of the instruction set".into()));
     }
     assert!(loaded.get() * 2 > tried.get(), "the kernel took only {}", loaded.get());
+    Ok(())
 }
 
 /// Also what the kernel would refuse: loops, stray accesses, and divisions by a constant zero.
-fn wild_instruction() -> impl Strategy<Value = u64> {
+fn unverifiable_instruction() -> impl Strategy<Value = u64> {
     let access = select(vec![0x61, 0x69, 0x71, 0x79, 0x62, 0x6b, 0x73, 0x7b, 0xdb]);
     let offset = prop_oneof![-1700..-1400i16, -1100..-1000i16, -600..-500i16, -8..140i16];
     let stray = (access, 0..CONTEXT, select(vec![CONTEXT, CONTEXT, 10, 10, 1]), offset);
@@ -150,8 +153,7 @@ fn wild_instruction() -> impl Strategy<Value = u64> {
     ]
 }
 
-#[test]
-fn our_engines_agree_on_loops_calls_and_faults() {
+fn our_engines_agree_on_loops_calls_and_faults() -> Outcome {
     let interface = Interface { context_bytes: 128, writable_bytes: 112, max_data_bytes: 128 };
     let sections = [true, false].map(|read_only| Section {
         name: String::new(),
@@ -159,7 +161,7 @@ fn our_engines_agree_on_loops_calls_and_faults() {
         data: vec![7; 40],
         read_only,
     });
-    let function = (vec(wild_instruction(), 1..16), vec(any::<(u8, u8)>(), 0..3));
+    let function = (vec(unverifiable_instruction(), 1..16), vec(any::<(u8, u8)>(), 0..3));
     check(300, (vec(function, 1..4), vec(number(), 16)), |(functions, input)| {
         // Each function may call those behind it.
         let mut code = vec![slot(0xbf, CONTEXT, 1, 0, 0)];
@@ -189,4 +191,5 @@ fn our_engines_agree_on_loops_calls_and_faults() {
         let compiled = Compiled::new(program.clone()).unwrap();
         assert_eq!(run(&compiled), run(&Interpreter::new(program.clone())));
     });
+    Ok(())
 }

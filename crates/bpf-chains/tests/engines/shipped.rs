@@ -1,10 +1,9 @@
 //! The shipped programs against models, however they are compiled and run.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::process::Command;
 
 use byway_bpf_chains::programs::filter::{self, Filter};
@@ -14,7 +13,19 @@ use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::{CRATE, check, file_of, installed, kernel_allowed, skip};
+use crate::support::*;
+
+tests![
+    the_programs_match_their_models,
+    the_kernel_runs_the_same_objects,
+    the_objects_match_their_source,
+    a_new_database_has_the_layout_of_bpf_kv,
+    a_damaged_index_is_an_error,
+    a_run_grows_more_index_levels_and_a_refused_one_changes_nothing,
+    another_build_matches_the_models("clang", "v1"),
+    another_build_matches_the_models("clang-19", "v2"),
+    another_build_matches_the_models("clang-19", "v4"),
+];
 
 const NAMES: [&str; 6] = ["kv_get", "kv_multi_get", "kv_range", "kv_sum", "runs_get", "filter"];
 
@@ -123,69 +134,71 @@ fn check_all(cases: u32, substitutes: &Substitutes) {
     check_filter(cases, substitutes);
 }
 
-#[test]
-fn the_programs_match_their_models() {
+fn the_programs_match_their_models() -> Outcome {
     check_all(100, &Substitutes::new());
+    Ok(())
 }
 
-#[test]
-fn the_kernel_runs_the_same_objects() {
-    if !kernel_allowed() {
-        return;
-    }
-    let mut substitutes = Substitutes::new();
+fn the_kernel_runs_the_same_objects() -> Outcome {
+    need_kernel()?;
+    let (mut substitutes, mut refusals) = (Substitutes::new(), Vec::new());
     for name in NAMES {
-        let object = std::fs::read(format!("{CRATE}/programs/{name}.o")).unwrap();
-        match Function::link_in_kernel(&object) {
+        match Function::link_in_kernel(&shipped_object(name)) {
             Ok(function) => drop(substitutes.insert(name, function)),
             Err(error) => {
                 let error = error.to_string();
                 let last: Vec<_> = error.lines().rev().take(4).collect();
-                skip(format_args!("this kernel's verifier refuses {name}: {last:?}"));
+                refusals.push(format!("{name}: {last:?}"));
             }
         }
     }
     check_all(20, &substitutes);
+    if !refusals.is_empty() {
+        return Err(Skip(format!("this kernel's verifier refuses {}", refusals.join("; "))));
+    }
+    Ok(())
 }
 
-fn link_all(dir: &Path) -> Substitutes {
-    let link = |name| Function::link(&std::fs::read(dir.join(format!("{name}.o"))).unwrap());
-    NAMES.into_iter().map(|name| (name, link(name).unwrap())).collect()
-}
-
-fn build(clang: &str, cpu: &str) -> Substitutes {
+/// Builds every program from its source.
+fn build(clang: &str, cpu: &str) -> Outcome<Substitutes> {
+    need_tool(clang)?;
     let dir = tempfile::tempdir().unwrap();
     let mut make = Command::new("make");
     make.args(["-s", "-C", &format!("{CRATE}/programs"), &format!("CLANG={clang}")]);
     make.args([format!("CPU={cpu}"), format!("OUT={}", dir.path().display())]);
     assert!(make.status().unwrap().success());
-    link_all(dir.path())
+    let link = |name| Function::link(&fs::read(dir.path().join(format!("{name}.o"))).unwrap());
+    Ok(NAMES.into_iter().map(|name| (name, link(name).unwrap())).collect())
 }
 
-#[test]
-fn the_objects_are_in_step_with_their_source() {
-    if !installed("clang-14") {
-        return skip("clang-14, which built the objects, is not installed");
+/// The clang that built the objects must give the same instructions and data again. Another gives
+/// different ones, so then both builds must match the models.
+fn the_objects_match_their_source() -> Outcome {
+    let files = fs::read_dir(format!("{CRATE}/programs")).unwrap().map(|file| file.unwrap().path());
+    for file in files.filter(|file| file.extension().is_some_and(|end| end == "o" || end == "c")) {
+        assert!(
+            NAMES.iter().any(|name| file.file_stem().unwrap() == *name),
+            "{file:?} is untested"
+        );
     }
-    let fresh = build("clang-14", "v3");
-    for (name, committed) in link_all(&Path::new(CRATE).join("programs")) {
+    let fresh = build("clang", "v3")?;
+    if !need_tool("clang")?.contains("clang version 14.") {
+        check_all(12, &fresh);
+        return Err(Skip("the source matches the models, but clang 14 built the objects".into()));
+    }
+    for name in NAMES {
+        let committed = Function::link(&shipped_object(name)).unwrap();
         assert!(committed.image() == fresh[name].image(), "{name}.o is stale: run make");
     }
+    Ok(())
 }
 
-#[test]
-fn old_and_new_compilers_and_instruction_sets_work() {
-    for (clang, cpu) in [("clang-14", "v1"), ("clang-19", "v2"), ("clang-19", "v4")] {
-        if installed(clang) {
-            check_all(12, &build(clang, cpu));
-        } else {
-            skip(format_args!("{clang} is not installed"));
-        }
-    }
+fn another_build_matches_the_models(clang: &str, cpu: &str) -> Outcome {
+    check_all(12, &build(clang, cpu)?);
+    Ok(())
 }
 
-#[test]
-fn a_new_database_has_the_layout_of_bpf_kv() {
+fn a_new_database_has_the_layout_of_bpf_kv() -> Outcome {
     let bytes = database(3);
     let word = |at: usize| u64::read_from_prefix(&bytes[at..]).unwrap().0;
     let (leaves, log) = (32 * 512, 993 * 512);
@@ -197,10 +210,10 @@ fn a_new_database_has_the_layout_of_bpf_kv() {
         assert_eq!(value, format!("{key:>63}\0").as_bytes());
     }
     assert_eq!(kv::trim(&kv::get(&file_of(&bytes), 29_790).unwrap().unwrap()), b"29790");
+    Ok(())
 }
 
-#[test]
-fn a_damaged_index_is_an_error() {
+fn a_damaged_index_is_an_error() -> Outcome {
     let bytes = database(3);
     let (leaf, pointer) = (32 * 512, kv::POINTER);
     let every_way = |file: &File| {
@@ -237,10 +250,10 @@ fn a_damaged_index_is_an_error() {
     for len in [0, 100, 512, 993 * 512 + 10] {
         assert_eq!(every_way(&file_of(&bytes[..len])), [true; 4], "cut at {len}");
     }
+    Ok(())
 }
 
-#[test]
-fn a_run_grows_more_index_levels_and_a_refused_one_changes_nothing() {
+fn a_run_grows_more_index_levels_and_a_refused_one_changes_nothing() -> Outcome {
     let file = file_of(&[]);
     let entries = (0..40_000u64).map(|n| (n * 2, Some(n.to_le_bytes().repeat(3))));
     runs::append(&file, entries, File::sync_data).unwrap();
@@ -252,4 +265,5 @@ fn a_run_grows_more_index_levels_and_a_refused_one_changes_nothing() {
     }
     assert!(runs::get(&file_of(&[7; 5000]), 1).is_err());
     assert!(runs::append(&file_of(&[7; 5000]), [(1, Some(b"x"))], File::sync_data).is_err());
+    Ok(())
 }

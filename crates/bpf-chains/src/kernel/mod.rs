@@ -1,13 +1,14 @@
 //! The engine that has the kernel verify and run an object, through aya.
 
+mod sys;
+
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use aya::Ebpf;
-use aya::maps::Map;
 use aya::programs::{SocketFilter, TestRun, TestRunOptions};
 
+use self::sys::{Direction, transfer};
 use crate::link::CONTEXT_SECTION;
 use crate::{Arena, Engine, Exit, Fault, FaultKind, Program};
 
@@ -66,28 +67,4 @@ impl Engine for Kernel {
         let value = value.ok_or(FaultKind::Kernel.at(0))?;
         Ok(Exit { value: value.into(), instruction: 0, fuel })
     }
-}
-
-/// The commands `BPF_MAP_LOOKUP_ELEM` and `BPF_MAP_UPDATE_ELEM`.
-enum Direction {
-    FromKernel = 1,
-    ToKernel = 2,
-}
-
-/// Copies the one value of a data section's map. aya's own accessors need its size at compile time.
-#[allow(unsafe_code, reason = "one system call that aya does not offer")]
-fn transfer(map: &Map, direction: Direction, value: &mut [u8]) -> Option<()> {
-    let Map::Array(map) = map else { return None };
-    if map.info().ok()?.value_size() as usize != value.len() {
-        return None;
-    }
-    let key = 0u32;
-    let descriptor = map.fd().as_fd().as_raw_fd() as u64;
-    let attributes = [descriptor, &raw const key as u64, value.as_mut_ptr() as u64, 0];
-    // SAFETY: `attributes` is the element form of `union bpf_attr`. An array's key has four bytes,
-    // and `value` has the size of this map's value.
-    let result = unsafe {
-        libc::syscall(libc::SYS_bpf, direction as i32, &attributes, size_of_val(&attributes))
-    };
-    (result == 0).then_some(())
 }

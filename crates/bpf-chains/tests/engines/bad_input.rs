@@ -8,10 +8,18 @@ use byway_bpf_chains::{
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use crate::{CRATE, check, compile, file_of};
+use crate::support::*;
 
-#[test]
-fn a_fault_names_its_instruction_and_line() {
+tests![
+    a_fault_names_its_instruction_and_line,
+    no_chain_sees_an_earlier_one,
+    constants_variables_and_calls_work_at_each_level_of_optimisation,
+    the_validator_refuses_broken_control_flow,
+    machine_code_grows_in_step_with_the_program,
+    a_damaged_object_is_refused_or_runs_safely,
+];
+
+fn a_fault_names_its_instruction_and_line() -> Outcome {
     let source = "static const int table[4] = { 1, 2, 3, 4 };
         BYWAY_CHAIN(faulty, chain) {
             volatile __u64 *input = (void *)chain->scratch;
@@ -26,7 +34,7 @@ fn a_fault_names_its_instruction_and_line() {
             if (*input == 8) return byway_done(chain, 4097);
             return *input == 10 ? -5 : 0;
         }";
-    let Some(object) = compile(&["-g"], source) else { return };
+    let object = compile(&["-g"], source)?;
     let (function, file) = (Function::link(&object).unwrap(), file_of(b"data"));
     let run = |case: u8| file.run_chain(function.request(0, 4, &[case]), &mut []).unwrap_err();
     use FaultKind::*;
@@ -46,10 +54,10 @@ fn a_fault_names_its_instruction_and_line() {
         );
     }
     assert_eq!(run(10).to_string(), "faulty: the program returned -5");
+    Ok(())
 }
 
-#[test]
-fn no_chain_sees_an_earlier_one() {
+fn no_chain_sees_an_earlier_one() -> Outcome {
     let source = "static volatile __u64 zero, seven = 7;
         BYWAY_CHAIN(snoop, chain) {
             volatile __u64 stack[60];
@@ -61,7 +69,7 @@ fn no_chain_sees_an_earlier_one() {
             words[0] = seen;
             return byway_done(chain, 8);
         }";
-    let Some(object) = compile(&[], source) else { return };
+    let object = compile(&[], source)?;
     let program = Function::link(&object).unwrap().program().clone();
     let compiled = Compiled::new(program.clone()).unwrap();
     for engine in [&compiled as &dyn Engine, &Interpreter::new(program.clone())] {
@@ -91,10 +99,10 @@ fn no_chain_sees_an_earlier_one() {
         chain.start(Read::default(), 0).unwrap();
         assert_eq!(chain.finish(engine, |_, _| Ok(0)).unwrap(), Ok(&[0; 8][..]));
     }
+    Ok(())
 }
 
-#[test]
-fn constants_variables_and_calls_work_at_each_level_of_optimisation() {
+fn constants_variables_and_calls_work_at_each_level_of_optimisation() -> Outcome {
     let source = r#"static const char *digits(void) { return "0123456789abcdef"; }
         static const __u32 weights[] = { 1, 10, 100, 1000 };
         static __u32 total = 5;
@@ -111,7 +119,7 @@ fn constants_variables_and_calls_work_at_each_level_of_optimisation() {
             return byway_done(chain, 4);
         }"#;
     for level in ["-O0", "-O1", "-O2", "-Os"] {
-        let Some(object) = compile(&[level, "-g"], source) else { return };
+        let object = compile(&[level, "-g"], source)?;
         let (function, file) = (Function::link(&object).unwrap(), file_of(&[1, 2, 3, 4]));
         for _ in 0..2 {
             let mut result = [0; 4];
@@ -119,10 +127,10 @@ fn constants_variables_and_calls_work_at_each_level_of_optimisation() {
             assert_eq!(result, format!("{:04x}", 4321 + 5).as_bytes(), "{level}");
         }
     }
+    Ok(())
 }
 
-#[test]
-fn the_validator_refuses_broken_control_flow() {
+fn the_validator_refuses_broken_control_flow() -> Outcome {
     let refusal = |code: &[u64]| {
         let image = Image { code: code.to_vec(), sections: vec![] };
         Program::validate(&image, INTERFACE).unwrap_err().to_string()
@@ -152,22 +160,22 @@ fn the_validator_refuses_broken_control_flow() {
     assert!(
         Program::validate(&Image { code: vec![0x95], sections: vec![huge] }, INTERFACE).is_err()
     );
+    Ok(())
 }
 
 /// An optimiser would copy the long computation to each of the exits that use it.
-#[test]
-fn machine_code_grows_in_step_with_the_program() {
+fn machine_code_grows_in_step_with_the_program() -> Outcome {
     let (load_r0, square, add) = (0x1079, 0x002f, 0x1_0000_0007);
     let exit_if_r2_is = |value: u64| [value << 32 | 0x1_0255, 0x95];
     let code = [load_r0, 0x8_1279].into_iter().chain([square, add].repeat(200));
     let code = code.chain((0..200).flat_map(exit_if_r2_is)).chain([0xb7, 0x95]).collect();
     let program = Program::validate(&Image { code, sections: vec![] }, INTERFACE).unwrap();
     assert!(Compiled::new(program.clone()).unwrap().code_bytes() < 32 * program.instructions());
+    Ok(())
 }
 
-#[test]
-fn a_damaged_object_is_refused_or_runs_safely() {
-    let object = std::fs::read(format!("{CRATE}/programs/runs_get.o")).unwrap();
+fn a_damaged_object_is_refused_or_runs_safely() -> Outcome {
+    let object = shipped_object("runs_get");
     let file = file_of(&[1; 4096]);
     assert!(Function::link(b"#!/bin/sh").unwrap_err().to_string().contains("clang -target bpf"));
     check(100, vec((0..object.len(), any::<u8>()), 1..20), |changes| {
@@ -181,4 +189,5 @@ fn a_damaged_object_is_refused_or_runs_safely() {
         let read = |buffer: &mut [u8], at| std::os::unix::fs::FileExt::read_at(&file, buffer, at);
         assert!(chain.finish(&Interpreter::new(function.program().clone()), read).is_ok());
     });
+    Ok(())
 }
