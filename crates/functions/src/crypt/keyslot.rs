@@ -94,7 +94,7 @@ impl Kdf {
     }
 
     /// How many times this derivation fits in `time` on this machine.
-    pub fn runs_in(self, time: Duration) -> io::Result<f64> {
+    pub fn repeats_in(self, time: Duration) -> io::Result<f64> {
         let start = Instant::now();
         self.derive(b"calibration", &[0; 32], KEY_LEN)?;
         Ok(time.div_duration_f64(start.elapsed()))

@@ -32,12 +32,12 @@ struct Header {
     digest_salt: [u8; 32],
     digest_iterations: U32,
     uuid: [u8; 40],
-    slots: [Slot; 8],
+    slots: [KeyslotEntry; 8],
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Slot {
+struct KeyslotEntry {
     state: U32,
     iterations: U32,
     salt: [u8; 32],
@@ -64,7 +64,7 @@ pub(super) fn layout(disk: &mut dyn Function) -> io::Result<Layout> {
 }
 
 impl Header {
-    fn keyslot(&self, slot: &Slot) -> io::Result<Keyslot> {
+    fn keyslot(&self, slot: &KeyslotEntry) -> io::Result<Keyslot> {
         if slot.stripes != STRIPES {
             return Err(damaged("a LUKS keyslot has the wrong number of stripes"));
         }
@@ -102,7 +102,8 @@ pub(super) fn format(
     time: Duration,
 ) -> io::Result<()> {
     const TRIAL: u32 = 20_000;
-    let runs = Kdf::Pbkdf2 { hash: Hash::named("sha256")?, iterations: TRIAL }.runs_in(time)?;
+    let repeats =
+        Kdf::Pbkdf2 { hash: Hash::named("sha256")?, iterations: TRIAL }.repeats_in(time)?;
     let digest = KeyDigest::of(key, 20)?;
     let slot_sectors = (KEY_LEN as u32 * STRIPES).next_multiple_of(4096) / 512;
     let mut header = Header {
@@ -117,15 +118,15 @@ pub(super) fn format(
         digest_salt: field(digest.salt),
         digest_iterations: MIN_ITERATIONS.into(),
         uuid: field(super::new_uuid()?),
-        slots: std::array::from_fn(|index| Slot {
+        slots: std::array::from_fn(|index| KeyslotEntry {
             state: INACTIVE.into(),
             sector: (8 + index as u32 * slot_sectors).into(),
             stripes: STRIPES.into(),
-            ..Slot::new_zeroed()
+            ..KeyslotEntry::new_zeroed()
         }),
     };
     header.slots[0].state.set(ACTIVE);
-    header.slots[0].iterations.set(((runs * f64::from(TRIAL)) as u32).max(MIN_ITERATIONS));
+    header.slots[0].iterations.set(((repeats * f64::from(TRIAL)) as u32).max(MIN_ITERATIONS));
     header.slots[0].salt = field(random(32)?);
     header.keyslot(&header.slots[0])?.seal(disk, passphrase, key)?;
     disk.write(header.as_bytes(), 0)

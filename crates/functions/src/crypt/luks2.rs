@@ -193,7 +193,7 @@ pub(super) fn format(
         memory_kib: TRIAL_KIB,
         lanes: 4,
     };
-    let affordable = trial.runs_in(time)? * f64::from(TRIAL_KIB);
+    let affordable = trial.repeats_in(time)? * f64::from(TRIAL_KIB);
     let memory = (affordable as u32).clamp(32, 1 << 20);
     let passes = ((4.0 * affordable / f64::from(memory)) as u32).max(4);
 

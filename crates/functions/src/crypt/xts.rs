@@ -1,4 +1,4 @@
-//! dm-crypt's `aes-xts-plain64` over runs of sectors.
+//! dm-crypt's `aes-xts-plain64` over consecutive sectors.
 
 use std::io;
 

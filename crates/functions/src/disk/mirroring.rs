@@ -116,10 +116,11 @@ pub fn resynchronise(
         drop(claim);
         // A server stores its progress at each checkpoint, so a long silence means that it has given up.
         const POLL: Duration = Duration::from_millis(100);
-        const PATIENCE: u32 = 150;
+        const MAX_SILENT_POLLS: u32 = 150;
         let (total, mut silent) = (status()?.dirty_bytes, 0);
         let mut least = total;
-        while let (MirrorStatus { behind: Some(_), dirty_bytes }, 0..PATIENCE) = (status()?, silent)
+        while let (MirrorStatus { behind: Some(_), dirty_bytes }, 0..MAX_SILENT_POLLS) =
+            (status()?, silent)
         {
             silent = if dirty_bytes < least { 0 } else { silent + 1 };
             least = least.min(dirty_bytes);

@@ -220,7 +220,7 @@ pub(super) fn plain_layout(path: &Path, given: Option<Layout>) -> io::Result<Lay
 }
 
 impl Recipe {
-    /// Settles the format and unlocks the key. `path` comes from [`locate`].
+    /// Determines the format and unlocks the key. `path` comes from [`locate`].
     pub fn new(runtime: &Runtime, path: &Path, options: &DiskOptions) -> io::Result<Self> {
         let format = format_of(runtime, path, options.format)?;
         let key = match (format, &options.secret) {

@@ -112,7 +112,7 @@ impl Bitmap {
     }
 
     /// Makes sure that what `open` read is on the medium, and not just left in a cache by a crash.
-    pub fn settle(&mut self) -> io::Result<()> {
+    pub fn flush(&mut self) -> io::Result<()> {
         self.store.flush()
     }
 

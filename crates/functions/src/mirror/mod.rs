@@ -82,7 +82,7 @@ impl Mirror {
         bitmap: Box<dyn Function>,
     ) -> io::Result<Self> {
         let mut bitmap = Bitmap::open(bitmap)?;
-        bitmap.settle()?;
+        bitmap.flush()?;
         if primary.size() != bitmap.size() {
             return Err(damaged(
                 "the disk's size has changed since it was mirrored; add the mirror again",

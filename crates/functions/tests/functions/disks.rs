@@ -6,7 +6,12 @@ use byway_functions::{CreateOptions, Disk, DiskOptions, Format, Function, snapsh
 use crate::qcow2::assert_qemu_reads;
 use crate::support::*;
 
-#[test]
+tests![
+    every_format_is_recorded_and_keeps_what_is_written,
+    a_format_is_never_guessed_from_what_a_guest_wrote,
+    snapshots_can_be_taken_listed_cloned_reverted_to_and_merged,
+];
+
 fn every_format_is_recorded_and_keeps_what_is_written() {
     let (folder, runtime) = (Folder::new(), Runtime::local());
     for format in Format::ALL {
@@ -32,7 +37,6 @@ fn every_format_is_recorded_and_keeps_what_is_written() {
     }
 }
 
-#[test]
 fn a_format_is_never_guessed_from_what_a_guest_wrote() {
     let (folder, runtime) = (Folder::new(), Runtime::local());
     folder.create("image", Format::Qcow2, MIB);
@@ -45,9 +49,8 @@ fn a_format_is_never_guessed_from_what_a_guest_wrote() {
     assert_refused(Disk::open(&runtime, folder.path("image"), &keyed), "not encrypted");
 }
 
-#[test]
 fn snapshots_can_be_taken_listed_cloned_reverted_to_and_merged() {
-    let Some(folder) = Folder::with(&["qemu-img"]) else { return };
+    let folder = Folder::with(&["qemu-img"]);
     let (runtime, path, mut model) = (Runtime::local(), folder.path("vm"), vec![0; 4 * MIB]);
     folder.create("vm", Format::Qcow2, model.len());
     let mut disk = folder.open("vm", Format::Qcow2);

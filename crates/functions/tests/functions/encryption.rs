@@ -10,6 +10,15 @@ use byway_functions::{
 
 use crate::support::*;
 
+tests![
+    luks1_goes_both_ways_with_qemu,
+    cryptsetup_manages_our_headers,
+    we_read_luks2_data_that_cryptsetup_encrypted,
+    either_copy_of_a_luks2_header_suffices,
+    other_ciphers_and_detached_headers_are_refused,
+    every_layout_goes_both_ways_with_dm_crypt,
+];
+
 const FORMAT: &str = "cryptsetup luksFormat -q --key-file key";
 const FAST: &str = "--pbkdf pbkdf2 --pbkdf-force-iterations 1000";
 const QEMU: &str = "--object secret,id=s,file=key";
@@ -26,9 +35,8 @@ fn create(folder: &Folder, name: &str, luks1: bool, sector: u32) {
     Disk::create(folder.path(name), MIB as u64, &options).unwrap();
 }
 
-#[test]
 fn luks1_goes_both_ways_with_qemu() {
-    let Some(folder) = Folder::with(&["qemu-img", "cryptsetup"]) else { return };
+    let folder = Folder::with(&["qemu-img", "cryptsetup"]);
     for (seed, header) in (0..).zip([
         None,
         Some("-s 512 -h sha256"),
@@ -56,9 +64,8 @@ fn luks1_goes_both_ways_with_qemu() {
     }
 }
 
-#[test]
 fn cryptsetup_manages_our_headers() {
-    let Some(folder) = Folder::with(&["cryptsetup"]) else { return };
+    let folder = Folder::with(&["cryptsetup"]);
     folder.put("second", b"another");
     for (name, luks1, sector) in [("one", true, 512), ("two", false, 512), ("large", false, 4096)] {
         create(&folder, name, luks1, sector);
@@ -77,9 +84,8 @@ fn cryptsetup_manages_our_headers() {
 }
 
 /// Encrypting a file in place is the one way in which cryptsetup writes data without device-mapper.
-#[test]
 fn we_read_luks2_data_that_cryptsetup_encrypted() {
-    let Some(folder) = Folder::with(&["cryptsetup"]) else { return };
+    let folder = Folder::with(&["cryptsetup"]);
     let argon = "--pbkdf-force-iterations 4 --pbkdf-memory 64 --pbkdf";
     let source = Random(5).bytes(MIB);
     for settings in [
@@ -95,7 +101,6 @@ fn we_read_luks2_data_that_cryptsetup_encrypted() {
     }
 }
 
-#[test]
 fn either_copy_of_a_luks2_header_suffices() {
     let folder = Folder::new();
     create(&folder, "image", false, 4096);
@@ -108,9 +113,8 @@ fn either_copy_of_a_luks2_header_suffices() {
     assert_refused(folder.try_open("image", Format::Luks, false), "no intact LUKS header");
 }
 
-#[test]
 fn other_ciphers_and_detached_headers_are_refused() {
-    let Some(folder) = Folder::with(&["cryptsetup"]) else { return };
+    let folder = Folder::with(&["cryptsetup"]);
     let cases = [
         ("--type luks1 -c aes-cbc-essiv:sha256 -s 256 image", "aes-cbc-essiv"),
         ("--type luks2 -c aes-cbc-essiv:sha256 -s 256 image", "aes-cbc-essiv"),
@@ -125,11 +129,10 @@ fn other_ciphers_and_detached_headers_are_refused() {
 
 /// Each disk has a pattern at its start and past sector 2^32. dm-crypt checks both, and writes another
 /// after each.
-#[test]
 fn every_layout_goes_both_ways_with_dm_crypt() {
     const FAR: u64 = (1 << 41) + (3 << 12);
     const LEN: usize = 3 * 4096;
-    let Some(folder) = Folder::with(&["cryptsetup"]) else { return };
+    let folder = Folder::with(&["cryptsetup"]);
     let (ours, theirs) = (Random(6).bytes(LEN), Random(7).bytes(LEN));
     folder.put("ours", &ours);
     folder.put("theirs", &theirs);
@@ -183,7 +186,7 @@ fn every_layout_goes_both_ways_with_dm_crypt() {
     let output = command.output().unwrap();
     let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     if output.status.code() == Some(77) {
-        return skip(&log);
+        skip(&log);
     }
     assert!(output.status.success(), "{log}");
     for (number, (options, _)) in cases.iter().enumerate() {

@@ -1,9 +1,16 @@
 //! The functions against power cuts, failing legs, damaged images and other people's tools.
 
+mod classifiers;
 mod disks;
 mod encryption;
 mod mirrors;
 mod power_cuts;
 mod qcow2;
+mod released;
+mod runner;
 mod simulator;
 mod support;
+
+fn main() -> std::process::ExitCode {
+    runner::main()
+}

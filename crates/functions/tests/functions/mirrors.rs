@@ -8,6 +8,15 @@ use byway_functions::{Format, Function, Leg, Mirror, mirroring, snapshots};
 use crate::simulator::Machine;
 use crate::support::*;
 
+tests![
+    either_leg_can_fail_and_only_what_changed_is_copied_back,
+    a_leg_that_is_behind_never_stands_in,
+    quiet_regions_become_clean_while_the_disk_is_open,
+    the_copy_of_an_encrypted_disk_is_a_luks_image_that_follows_a_revert,
+    nothing_is_overwritten_or_trusted_by_mistake,
+    an_nbd_server_can_die_and_catch_up,
+];
+
 const REGION: u64 = 16 << 10;
 
 fn open(machine: &Machine) -> Mirror {
@@ -24,12 +33,11 @@ fn in_step() -> (Machine, Vec<u8>) {
     (machine, model)
 }
 
-#[test]
 fn either_leg_can_fail_and_only_what_changed_is_copied_back() {
     for leg in [Leg::Primary, Leg::Copy] {
         let (machine, mut model) = in_step();
         let mut mirror = open(&machine);
-        machine.state().media[leg as usize].broken = true;
+        machine.lock().media[leg as usize].broken = true;
         model[100_000..100_100].fill(7);
         mirror.write(&[7; 100], 100_000).unwrap();
         mirror.flush().unwrap();
@@ -39,25 +47,24 @@ fn either_leg_can_fail_and_only_what_changed_is_copied_back() {
         let status = Mirror::status(machine.disk(2)).unwrap();
         assert_eq!((status.behind, status.dirty_bytes), (Some(leg), REGION));
 
-        machine.state().media[leg as usize].broken = false;
-        machine.state().media[leg as usize].bytes_read = 0;
+        machine.lock().media[leg as usize].broken = false;
+        machine.lock().media[leg as usize].bytes_read = 0;
         let mut mirror = open(&machine);
         assert!(contents(&mut mirror) == model);
         while mirror.background().unwrap() > 0 {}
-        assert_eq!(machine.state().media[leg as usize].bytes_read, REGION);
-        assert!(machine.state().media[..2].iter().all(|medium| medium.cached == model));
+        assert_eq!(machine.lock().media[leg as usize].bytes_read, REGION);
+        assert!(machine.lock().media[..2].iter().all(|medium| medium.cached == model));
         assert_eq!(Mirror::status(machine.disk(2)).unwrap().behind, None);
     }
 }
 
-#[test]
 fn a_leg_that_is_behind_never_stands_in() {
     let (machine, _) = in_step();
     let mut mirror = open(&machine);
-    machine.state().media[0].broken = true;
+    machine.lock().media[0].broken = true;
     mirror.write(&[7; 100], 0).unwrap();
-    machine.state().media[0].broken = false;
-    machine.state().media[1].broken = true;
+    machine.lock().media[0].broken = false;
+    machine.lock().media[1].broken = true;
     assert_refused(mirror.read(&mut [0; 100], 0), "simulated");
     assert_refused(mirror.write(&[8; 100], 0), "simulated");
     assert_refused(
@@ -66,7 +73,6 @@ fn a_leg_that_is_behind_never_stands_in() {
     );
 }
 
-#[test]
 fn quiet_regions_become_clean_while_the_disk_is_open() {
     let (machine, _) = in_step();
     let mut mirror = open(&machine);
@@ -96,7 +102,6 @@ fn add(folder: &Folder, target: &str, overwrite: bool) -> std::io::Result<()> {
     )
 }
 
-#[test]
 fn the_copy_of_an_encrypted_disk_is_a_luks_image_that_follows_a_revert() {
     let folder = Folder::new();
     folder.create("disk", Format::Qcow2Luks, MIB);
@@ -114,7 +119,6 @@ fn the_copy_of_an_encrypted_disk_is_a_luks_image_that_follows_a_revert() {
     assert!(folder.read("copy", Format::Luks) == frozen);
 }
 
-#[test]
 fn nothing_is_overwritten_or_trusted_by_mistake() {
     let folder = Folder::new();
     folder.create("disk", Format::Raw, MIB);
@@ -161,9 +165,8 @@ impl Drop for Server {
     }
 }
 
-#[test]
 fn an_nbd_server_can_die_and_catch_up() {
-    let Some(folder) = Folder::with(&["qemu-nbd"]) else { return };
+    let folder = Folder::with(&["qemu-nbd"]);
     let mut model = vec![0; 10 * MIB];
     folder.create("disk", Format::Qcow2, model.len());
     folder.put("copy", &model);

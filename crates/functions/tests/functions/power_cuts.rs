@@ -8,7 +8,12 @@ use byway_functions::{
 use proptest::prelude::*;
 
 use crate::simulator::Machine;
-use crate::support::{Folder, Random, contents, seeded};
+use crate::support::*;
+
+tests![
+    flushed_writes_survive_snapshots_stay_and_legs_agree,
+    qemu_finds_no_corruption_after_a_power_cut,
+];
 
 const SECTORS: usize = 400;
 const SIZE: usize = SECTORS * 512;
@@ -193,14 +198,14 @@ fn survive(shape: Shape, seed: u64, mut inspect: impl FnMut(&Machine)) {
     let start = contents(&mut *shape.open(&machine).unwrap());
     let mut model = Model(start.chunks(512).map(|sector| (vec![sector.to_vec()], 0)).collect());
     for _ in 0..5 {
-        machine.state().fuse = Some(random.below(200) as u32);
+        machine.lock().operations_left = Some(random.below(200) as u32);
         assert!(
             work(shape, &machine, &mut model, &mut random)
                 .unwrap_err()
                 .to_string()
                 .contains("simulated")
         );
-        machine.state().fuse = None;
+        machine.lock().operations_left = None;
         let power_cut = random.below(3) > 0;
         if power_cut {
             machine.cut_power(&mut random);
@@ -211,7 +216,7 @@ fn survive(shape: Shape, seed: u64, mut inspect: impl FnMut(&Machine)) {
     let mut disk = shape.open(&machine).unwrap();
     while disk.background().unwrap() > 0 {}
     disk.close().unwrap();
-    assert!(machine.state().media[BASE].cached == base, "the snapshot changed");
+    assert!(machine.lock().media[BASE].cached == base, "the snapshot changed");
     if shape.mirrored {
         assert!(
             contents(&mut *shape.image(&machine).unwrap()) == contents(&mut *machine.disk(COPY)),
@@ -232,23 +237,17 @@ fn shapes() -> impl Strategy<Value = Shape> {
     })
 }
 
-proptest! {
-    #![proptest_config(seeded(300))]
-
-    #[test]
-    fn flushed_writes_survive_snapshots_stay_and_legs_agree(shape in shapes(), seed: u64) {
-        survive(shape, seed, |_| {});
-    }
+fn flushed_writes_survive_snapshots_stay_and_legs_agree() {
+    check(300, (shapes(), any::<u64>()), |(shape, seed)| survive(shape, seed, |_| {}));
 }
 
-#[test]
 fn qemu_finds_no_corruption_after_a_power_cut() {
-    let Some(folder) = Folder::with(&["qemu-img"]) else { return };
+    let folder = Folder::with(&["qemu-img"]);
     folder.put("base", &[0; SIZE]);
     for seed in 0..12 {
         let shape = Shape { cluster: Some(512), backed: true, mirrored: false, encrypted: false };
         survive(shape, seed, |machine| {
-            folder.put("image", &machine.state().media[IMAGE].cached);
+            folder.put("image", &machine.lock().media[IMAGE].cached);
             // Status 3 means leaked clusters and nothing worse. Opening the image gives them back.
             folder.sh("qemu-img check -f qcow2 image || [ $? = 3 ]");
             drop(folder.open("image", byway_functions::Format::Qcow2));

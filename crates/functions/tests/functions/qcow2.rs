@@ -6,6 +6,14 @@ use proptest::prelude::*;
 use crate::simulator::Machine;
 use crate::support::*;
 
+tests![
+    qemu_reads_what_we_write,
+    we_read_and_write_what_qemu_writes,
+    a_feature_that_we_lack_is_named,
+    an_image_that_is_cut_short_is_refused,
+    a_damaged_image_is_refused_or_works,
+];
+
 #[track_caller]
 pub fn assert_qemu_reads(folder: &Folder, image: &str, expected: &[u8]) {
     folder.put("expected", expected);
@@ -14,9 +22,8 @@ pub fn assert_qemu_reads(folder: &Folder, image: &str, expected: &[u8]) {
     ));
 }
 
-#[test]
 fn qemu_reads_what_we_write() {
-    let Some(folder) = Folder::with(&["qemu-img"]) else { return };
+    let folder = Folder::with(&["qemu-img"]);
     for cluster in [512, 4096, 64 << 10, 2 << 20] {
         let (name, mut model) = (format!("{cluster}.qcow2"), vec![0; 12 * MIB + 512]);
         let options = CreateOptions { format: Format::Qcow2, cluster, ..CreateOptions::default() };
@@ -31,9 +38,8 @@ fn qemu_reads_what_we_write() {
     }
 }
 
-#[test]
 fn we_read_and_write_what_qemu_writes() {
-    let Some(folder) = Folder::with(&["qemu-img", "qemu-io"]) else { return };
+    let folder = Folder::with(&["qemu-img", "qemu-io"]);
     let source: Vec<u8> = Random(3).bytes(3 * MIB).iter().map(|byte| byte % 4).collect();
     folder.put("source", &source);
     let scripts = [
@@ -58,9 +64,8 @@ fn we_read_and_write_what_qemu_writes() {
     }
 }
 
-#[test]
 fn a_feature_that_we_lack_is_named() {
-    let Some(folder) = Folder::with(&["qemu-img"]) else { return };
+    let folder = Folder::with(&["qemu-img"]);
     let cases = [
         ("-o extended_l2=on image 1M", "extended L2", false),
         ("-o data_file=data image 1M", "external data file", false),
@@ -91,34 +96,33 @@ fn small_image() -> Vec<u8> {
     let mut image = Qcow2::open(machine.disk(0), true, |_| unreachable!()).unwrap();
     image.write(&[0; 2048], 31 << 10).unwrap();
     image.close().unwrap();
-    machine.state().media[0].cached.clone()
+    machine.lock().media[0].cached.clone()
 }
 
-#[test]
 fn an_image_that_is_cut_short_is_refused() {
     let image = small_image();
     let machine = Machine::with(vec![image[..image.len() - 512].to_vec()]);
     assert_refused(Qcow2::open(machine.disk(0), false, |_| unreachable!()), "cut short");
 }
 
-proptest! {
-    #![proptest_config(seeded(3000))]
-
-    #[test]
-    fn a_damaged_image_is_refused_or_works(damage in prop::collection::vec((0..11usize, 0..104usize, any::<u8>()), 1..4)) {
+fn a_damaged_image_is_refused_or_works() {
+    let damage = prop::collection::vec((0..11usize, 0..104usize, any::<u8>()), 1..4);
+    check(3000, damage, |damage| {
         let mut image = small_image();
         for (cluster, offset, byte) in damage {
             image[cluster % 10 * 512 + if cluster % 10 == 0 { offset } else { offset % 16 }] = byte;
         }
         let machine = Machine::with(vec![image]);
-        if let Ok(mut image) = Qcow2::open(machine.disk(0), true, |_| Err(std::io::ErrorKind::NotFound.into())) {
+        if let Ok(mut image) =
+            Qcow2::open(machine.disk(0), true, |_| Err(std::io::ErrorKind::NotFound.into()))
+        {
             let data = Random(0).bytes(image.size().min(40_000) as usize);
             if image.write(&data, 0).and_then(|()| image.close()).is_ok() {
                 let mut image = Qcow2::open(machine.disk(0), false, |_| unreachable!()).unwrap();
                 let mut found = vec![0; data.len()];
                 image.read(&mut found, 0).unwrap();
-                prop_assert!(found == data);
+                assert!(found == data);
             }
         }
-    }
+    });
 }

@@ -18,15 +18,15 @@ pub struct Medium {
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct Storage {
     pub media: Vec<Medium>,
     /// How many more writes, flushes and resizes happen before everything stops.
-    pub fuse: Option<u32>,
+    pub operations_left: Option<u32>,
 }
 
 /// A machine's media, which lose power together.
 #[derive(Clone, Default)]
-pub struct Machine(Arc<Mutex<State>>);
+pub struct Machine(Arc<Mutex<Storage>>);
 
 impl Machine {
     pub fn with(media: Vec<Vec<u8>>) -> Self {
@@ -35,10 +35,10 @@ impl Machine {
             durable: bytes,
             ..Medium::default()
         });
-        Self(Arc::new(Mutex::new(State { media: media.collect(), fuse: None })))
+        Self(Arc::new(Mutex::new(Storage { media: media.collect(), operations_left: None })))
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
+    pub fn lock(&self) -> MutexGuard<'_, Storage> {
         self.0.lock().unwrap()
     }
 
@@ -48,7 +48,7 @@ impl Machine {
 
     /// Keeps a random subset of the unflushed sectors, and the old or the new size.
     pub fn cut_power(&self, random: &mut Random) {
-        for medium in &mut self.state().media {
+        for medium in &mut self.lock().media {
             if random.below(2) == 0 {
                 medium.durable.resize(medium.cached.len(), 0);
             }
@@ -66,23 +66,23 @@ struct Handle(Machine, usize);
 
 impl Handle {
     fn change(&self, change: impl FnOnce(&mut Medium)) -> io::Result<()> {
-        let mut state = self.0.state();
-        if state.fuse == Some(0) || state.media[self.1].broken {
+        let mut storage = self.0.lock();
+        if storage.operations_left == Some(0) || storage.media[self.1].broken {
             return Err(io::Error::other("simulated failure"));
         }
-        state.fuse = state.fuse.map(|left| left - 1);
-        change(&mut state.media[self.1]);
+        storage.operations_left = storage.operations_left.map(|left| left - 1);
+        change(&mut storage.media[self.1]);
         Ok(())
     }
 }
 
 impl Function for Handle {
     fn size(&self) -> u64 {
-        self.0.state().media[self.1].cached.len() as u64
+        self.0.lock().media[self.1].cached.len() as u64
     }
 
     fn read(&mut self, buf: &mut [u8], offset: u64) -> io::Result<()> {
-        let medium = &mut self.0.state().media[self.1];
+        let medium = &mut self.0.lock().media[self.1];
         if medium.broken {
             return Err(io::Error::other("simulated failure"));
         }

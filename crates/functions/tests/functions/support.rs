@@ -1,13 +1,15 @@
 //! Seeded data, and running other people's tools.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use byway::Runtime;
 use byway_functions::{CreateOptions, Disk, DiskOptions, Format, Function, LuksOptions, Secret};
-use proptest::test_runner::{Config, RngSeed};
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+pub(crate) use crate::runner::{skip, tests};
 
 pub const MIB: usize = 1 << 20;
 pub const PASSPHRASE: &str = "correct horse";
@@ -34,9 +36,20 @@ impl Random {
     }
 }
 
-pub fn seeded(cases: u32) -> Config {
+/// Runs `test` on seeded values, and shrinks the first that fails.
+pub fn check<S: Strategy>(cases: u32, values: S, test: impl Fn(S::Value)) {
     let cases = std::env::var("BYWAY_PROPTEST_CASES").map_or(cases, |cases| cases.parse().unwrap());
-    Config { cases, rng_seed: RngSeed::Fixed(8), failure_persistence: None, ..Config::default() }
+    let config = Config {
+        cases,
+        rng_seed: RngSeed::Fixed(8),
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let result = TestRunner::new(config).run(&values, |value| {
+        test(value);
+        Ok(())
+    });
+    result.unwrap_or_else(|failure| panic!("{failure}"));
 }
 
 pub fn contents(disk: &mut dyn Function) -> Vec<u8> {
@@ -61,12 +74,6 @@ pub fn scribble(disk: &mut dyn Function, model: &mut [u8], seed: u64) {
     }
 }
 
-/// Says so, past the test harness's capture, when a test cannot run.
-pub fn skip(why: &str) {
-    let test = std::thread::current().name().unwrap_or_default().to_owned();
-    _ = writeln!(std::io::stderr(), "SKIPPED {test}: {why}");
-}
-
 /// A folder to work in, whose path has a space in it and which holds the key file `key`.
 pub struct Folder(tempfile::TempDir);
 
@@ -77,21 +84,15 @@ impl Folder {
         folder
     }
 
-    /// `None`, and a reported skip, if a tool is not installed.
-    pub fn with(tools: &[&str]) -> Option<Self> {
+    /// Skips the test if a tool is not installed.
+    pub fn with(tools: &[&str]) -> Self {
         let folder = Self::new();
-        match tools.iter().find(|tool| {
-            folder
-                .command(&format!("command -v {tool}"))
-                .output()
-                .is_ok_and(|out| !out.status.success())
-        }) {
-            Some(tool) => {
+        for tool in tools {
+            if !folder.command(&format!("command -v {tool}")).output().unwrap().status.success() {
                 skip(&format!("{tool} is not installed"));
-                None
             }
-            None => Some(folder),
         }
+        folder
     }
 
     pub fn dir(&self) -> &Path {
