@@ -151,6 +151,8 @@ impl Site {
 pub(crate) fn daemon(args: &[OsString]) -> Result<()> {
     let [dir, socket, settings @ ..] = args else { bail!("expected a folder and a socket") };
     let mut config = Config::new(vec![dir.into()], socket.into());
+    // The folder is the benchmark's own, and some of its clients run as other users.
+    config.trust_users = true;
     for setting in settings {
         match setting.to_str().and_then(|setting| setting.split_once('=')) {
             Some(("timing-model", model)) => {

@@ -60,8 +60,8 @@ pub fn admit<'d>(
         Access::NONE.with(Access::READ, mode != OFlags::WRONLY).with(write, mode != OFlags::RDONLY);
     let flags = flags & (OFlags::ACCMODE | OFlags::APPEND | OFlags::SYNC | OFlags::DSYNC);
     for dir in dirs.iter().filter(|dir| dir.volume.device == inode.device) {
-        if let Err(reason) = &dir.volume.medium {
-            return Ok(Err(Reason::Unsupported(reason.clone())));
+        if let Err(cause) = dir.volume.check_mount(dir.fd.as_fd()) {
+            return Ok(Err(Reason::Unsupported(cause)));
         }
         if let Some(path) = find_under(dir, proof, inode)? {
             return Ok(Ok(Admission { dir, inode, path, access, flags }));

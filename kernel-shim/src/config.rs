@@ -12,6 +12,9 @@ use crate::TenantConfig;
 pub struct Config {
     /// The folders whose files may take the direct route.
     pub dirs: Vec<PathBuf>,
+    /// Lets a file be direct where the guard cannot load, whoever may write it. Each such user could
+    /// then reach other files of the volume.
+    pub trust_users: bool,
     /// Where to listen.
     pub socket: PathBuf,
     /// The socket's permissions. Any user may connect by default, since a client can reach only the
@@ -36,6 +39,7 @@ impl Config {
     pub fn new(dirs: Vec<PathBuf>, socket: PathBuf) -> Self {
         Self {
             dirs,
+            trust_users: false,
             socket,
             socket_mode: 0o666,
             pollers: NonZeroUsize::MIN,

@@ -77,7 +77,7 @@ impl Daemon {
         // Inherited by our threads, whose naps while a revocation waits are shorter than the default slack.
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(2000));
         let tenants = Tenants::new(config.tenants, config.limits)?;
-        let (dirs, media) = served::open_all(&config.dirs)?;
+        let (dirs, media) = served::open_all(&config.dirs, config.trust_users)?;
         let files = Files::new(
             Device::start(media, config.pollers, config.timing)
                 .map_err(kernel("io_uring and AIO"))?,
@@ -88,7 +88,8 @@ impl Daemon {
         );
         let guards =
             dirs.iter().filter_map(|dir| Some((dir.volume.id, dir.volume.guard.as_ref()?)));
-        let holds = guards.map(|(id, guard)| files.device.hold(id, guard.as_fd()));
+        let links = guards.flat_map(|(id, guard)| guard.links().map(move |link| (id, link)));
+        let holds = links.map(|(id, link)| files.device.hold(id, link));
         let _guard_holds = holds.collect::<io::Result<_>>().map_err(kernel("the guard"))?;
         let shared = Arc::new(Shared {
             dirs,

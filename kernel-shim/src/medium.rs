@@ -16,43 +16,76 @@ use crate::sys::fs::LoopInfo;
 
 const LOOP_SECTOR: u64 = 512;
 
+/// A medium, and whether the device may write to it.
+pub struct Opened {
+    pub medium: Medium,
+    pub takes_writes: bool,
+}
+
 /// The medium for the block device `device`, which holds `dir` in a file system of `block_size` blocks.
-pub fn open(dir: &OwnedFd, device: u64, block_size: u64) -> io::Result<Medium> {
-    let sysfs = PathBuf::from(format!("/sys/dev/block/{}:{}", major(device), minor(device)));
-    let uevent = fs::read_to_string(sysfs.join("uevent"))?;
+pub fn open(dir: &OwnedFd, device: u64, block_size: u64) -> io::Result<Opened> {
+    let (sysfs, reader) = (sysfs_dir(device), open_device(device)?);
+    if let Some(medium) = under_loop_device(&reader, &sysfs, block_size) {
+        return Ok(Opened { medium, takes_writes: true });
+    }
+    let align = rustix::fs::ioctl_blksszget(&reader)? as usize;
+    let is_read_only = number(&sysfs.join("ro")) == Some(1);
+    let shortcut = if is_read_only { None } else { Shortcut::find(device) };
+    if matches!(shortcut, Some(Shortcut::Pci(_))) {
+        // Every command goes to the drive's own queues, and none to the block device.
+        let medium = Medium::Block { fd: reader, start: 0, align, write_align: align, shortcut };
+        return Ok(Opened { medium, takes_writes: true });
+    }
+    let writer = if is_read_only { None } else { open_writer(dir, &reader, block_size)? };
+    let (takes_writes, fd) = (writer.is_some(), writer.unwrap_or(reader));
+    // Where the file system pins a page of the device's own cache, the kernel turns our write into
+    // a buffered one, and would fill out part of a block with that page's stale bytes.
+    let medium = Medium::Block { fd, start: 0, align, write_align: block_size as usize, shortcut };
+    Ok(Opened { medium, takes_writes })
+}
+
+/// Whether the kernel lets root write to a mounted block device, as tried on the device under
+/// `dir`. That must be a writable ext4 or XFS volume with a free block.
+pub fn kernel_writes_mounted_devices(dir: &Path) -> io::Result<bool> {
+    let dir = OwnedFd::from(fs::File::open(dir)?);
+    let (device, block_size) = (fstat(&dir)?.st_dev, rustix::fs::fstatvfs(&dir)?.f_frsize);
+    Ok(open_writer(&dir, &open_device(device)?, block_size)?.is_some())
+}
+
+fn sysfs_dir(device: u64) -> PathBuf {
+    format!("/sys/dev/block/{}:{}", major(device), minor(device)).into()
+}
+
+/// Opens a block device for reading, with `O_DIRECT`.
+fn open_device(device: u64) -> io::Result<OwnedFd> {
+    let uevent = fs::read_to_string(sysfs_dir(device).join("uevent"))?;
     let name = uevent
         .lines()
         .find_map(|line| line.strip_prefix("DEVNAME="))
         .ok_or(io::ErrorKind::NotFound)?;
     let node = Path::new("/dev").join(name);
-    let reader = rustix::fs::open(&node, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let flags = OFlags::RDONLY | OFlags::DIRECT | OFlags::CLOEXEC;
+    let reader = rustix::fs::open(&node, flags, Mode::empty())?;
     let status = fstat(&reader)?;
     if FileType::from_raw_mode(status.st_mode) != FileType::BlockDevice || status.st_rdev != device
     {
         return Err(io::Error::other(format!("{} is not the volume's device", node.display())));
     }
-    if let Some(medium) = under_loop_device(&reader, &sysfs, block_size) {
-        return Ok(medium);
-    }
-    // A read-only device refuses to be opened for writing, and its files cannot be either.
-    let access = if number(&sysfs.join("ro")) == Some(1) { OFlags::RDONLY } else { OFlags::RDWR };
-    let fd = rustix::fs::open(&node, access | OFlags::DIRECT | OFlags::CLOEXEC, Mode::empty())?;
-    let align = rustix::fs::ioctl_blksszget(&fd)? as usize;
-    let shortcut = if access == OFlags::RDWR { Shortcut::find(device) } else { None };
-    if matches!(shortcut, Some(Shortcut::Pci(_))) {
-        return Ok(Medium::Block { fd, start: 0, align, write_align: align, shortcut });
-    }
-    if refuses_writes(dir, &fd, block_size as usize) == Some(true) {
-        return Err(io::Error::other("this kernel refuses writes to a mounted block device"));
-    }
-    // Where the file system pins a page of the device's own cache, the kernel turns our write into
-    // a buffered one, and would fill out part of a block with that page's stale bytes.
-    Ok(Medium::Block { fd, start: 0, align, write_align: block_size as usize, shortcut })
+    Ok(reader)
 }
 
-/// Some kernels open a mounted device for writing, and then refuse every write. Only a real write
-/// tells, so this rewrites the one block of a file that has no name. `None` if there can be no such file.
-fn refuses_writes(dir: &OwnedFd, device: &OwnedFd, block_size: usize) -> Option<bool> {
+/// Opens the mounted `device` for writing, if writes to it are known to work. Without
+/// `CONFIG_BLK_DEV_WRITE_MOUNTED` the open gives `EBUSY`; some kernels give that to each write instead.
+fn open_writer(dir: &OwnedFd, device: &OwnedFd, block_size: u64) -> io::Result<Option<OwnedFd>> {
+    match reopen(device.as_fd(), OFlags::RDWR | OFlags::DIRECT) {
+        Ok(writer) => Ok(try_write(dir, &writer, block_size as usize).map(|()| writer)),
+        Err(Errno::BUSY) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// Rewrites, through `device`, the one block of a file that has no name.
+fn try_write(dir: &OwnedFd, device: &OwnedFd, block_size: usize) -> Option<()> {
     let flags = OFlags::TMPFILE | OFlags::EXCL | OFlags::RDWR | OFlags::DIRECT | OFlags::CLOEXEC;
     let (file, zeros) = (
         rustix::fs::openat(dir, ".", flags, Mode::empty()).ok()?,
@@ -64,10 +97,7 @@ fn refuses_writes(dir: &OwnedFd, device: &OwnedFd, block_size: usize) -> Option<
         .ok()?
         .pop()
         .filter(|block| block.len == block_size as u64)?;
-    Some(
-        zeros.view().write_to_file(device, block.address, ReadWriteFlags::empty())
-            == Err(Errno::BUSY),
-    )
+    zeros.view().write_to_file(device, block.address, ReadWriteFlags::empty()).ok().map(drop)
 }
 
 fn number(path: &Path) -> Option<u64> {

@@ -1,5 +1,9 @@
 //! The folders that the operator has named, and the volumes that they are on.
 
+mod mount;
+mod writers;
+mod xfs;
+
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -10,9 +14,17 @@ use std::sync::atomic::Ordering::SeqCst;
 use byway_iommu_model::DeviceId;
 use byway_nvme::control::{Cause, Step};
 use byway_nvme_emu::Medium;
-use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
+use rustix::fs::{Mode, OFlags, StatVfsMountFlags};
 
+use self::mount::Mount;
+use self::writers::TrustedWriters;
 use crate::{Guard, StartError};
+
+/// What keeps users from freeing a direct file's blocks behind its lease.
+struct Protection {
+    guard: io::Result<Arc<Guard>>,
+    trust_users: bool,
+}
 
 /// A mounted file system.
 #[derive(Debug)]
@@ -27,8 +39,11 @@ pub struct Volume {
     pub unit: u64,
     /// Whether it is XFS with reflink, whose blocks a lease alone does not pin.
     pub reflink: bool,
-    /// Present wherever this build and kernel have it.
+    /// Present wherever the kernel takes it.
     pub guard: Option<Arc<Guard>>,
+    /// Who may write a direct file. `None` for anyone: with the guard, or with `--trust-users`.
+    writers: Option<TrustedWriters>,
+    takes_writes: bool,
     /// The length of its memory medium, if it has one.
     mapped_len: Option<u64>,
     paused: AtomicBool,
@@ -50,12 +65,28 @@ impl Volume {
     /// Checks that nothing about a file, or about this volume as it is now, rules out the direct
     /// route. Returns the alignment that `O_DIRECT` needs on the file.
     pub fn check_file(&self, file: BorrowedFd<'_>) -> Result<u32, Cause> {
-        byway_fmap::check_file(file)
+        self.check_mount(file)?;
+        let alignment = byway_fmap::check_file(file)?;
+        if let Some(writers) = &self.writers {
+            writers.check(file)?;
+        }
+        Ok(alignment)
+    }
+
+    /// Checks that the volume, on which `fd` is, can have direct files now. Of the mount options
+    /// that rule them out, a remount can change only `sync`.
+    pub fn check_mount(&self, fd: BorrowedFd<'_>) -> Result<(), Cause> {
+        self.medium.as_ref().map_err(Cause::clone)?;
+        let flags = rustix::fs::fstatvfs(fd).map_err(|errno| Step::Map.failed(errno))?.f_flag;
+        match flags.contains(StatVfsMountFlags::SYNCHRONOUS) {
+            true => Err(Cause::MountOption("sync".into())),
+            false => Ok(()),
+        }
     }
 
     /// Whether the device may write to the medium, and not only read it.
     pub fn takes_writes(&self) -> bool {
-        self.medium.is_ok()
+        self.takes_writes
     }
 
     /// Whether the medium extends to `address`.
@@ -67,26 +98,35 @@ impl Volume {
     fn probe(
         dir: &OwnedFd,
         device: u64,
-        guard: &io::Result<Arc<Guard>>,
+        protection: &Protection,
         media: &mut Vec<Medium>,
     ) -> io::Result<Self> {
-        let (file_system, options) = mount_of(dir)?;
+        let (mount, guard) = (Mount::of(dir.as_fd())?, &protection.guard);
         let block_size = rustix::fs::fstatvfs(dir)?.f_frsize;
-        let reflink = file_system == "xfs" && crate::sys::fs::xfs_has_reflink(dir.as_fd())?;
+        let geometry = match &*mount.file_system {
+            "xfs" => xfs::Geometry::of(dir.as_fd())?,
+            _ => xfs::Geometry::default(),
+        };
+        let reflink = geometry.has_reflink();
         let unguarded = guard
             .as_ref()
             .err()
             .filter(|_| reflink)
             .map(|error| Cause::ReflinkWithoutGuard(error.to_string()));
-        let medium = match refusal(&file_system, &options).or(unguarded) {
-            Some(reason) => Err(reason),
+        let opened = match geometry.refusal().or(mount.refusal()).or(unguarded) {
+            Some(cause) => Err(cause),
             None => crate::medium::open(dir, device, block_size)
                 .map_err(|error| Step::Medium.failed(error)),
         };
+        let takes_writes = opened.as_ref().is_ok_and(|opened| opened.takes_writes);
+        let medium = opened.map(|opened| opened.medium);
+        let needs_trust = guard.is_err() && !protection.trust_users;
         let volume = Self {
             device,
             id: DeviceId(if medium.is_ok() { media.len() as u32 + 1 } else { 0 }),
-            file_system,
+            file_system: mount.file_system,
+            writers: needs_trust.then(|| TrustedWriters::new(device, mount.top_folder)),
+            takes_writes,
             medium: medium.as_ref().map(Medium::name).map_err(Cause::clone),
             unit: block_size.max(rustix::param::page_size() as u64),
             mapped_len: if let Ok(Medium::Memory(memory)) = &medium {
@@ -103,37 +143,6 @@ impl Volume {
     }
 }
 
-/// The type and the options of the file system that holds `dir`.
-fn mount_of(dir: &OwnedFd) -> io::Result<(String, String)> {
-    let prefix = format!(
-        "{} ",
-        rustix::fs::statx(dir, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id
-    );
-    let mounts = std::fs::read("/proc/thread-self/mountinfo")?;
-    let mounts = String::from_utf8_lossy(&mounts);
-    let line = mounts
-        .lines()
-        .find(|line| line.starts_with(&prefix))
-        .and_then(|line| line.split_once(" - "));
-    match line.map(|(_, rest)| rest.split(' ').collect::<Vec<_>>()).as_deref() {
-        Some([file_system, _source, options]) => Ok(((*file_system).into(), (*options).into())),
-        _ => Err(io::Error::other("its mount is not in this mount namespace")),
-    }
-}
-
-/// Why no file of a file system can be direct.
-fn refusal(file_system: &str, options: &str) -> Option<Cause> {
-    let unsafe_option = |option: &&str| {
-        matches!(*option, "data=journal" | "sync" | "dax" | "dax=always")
-            || option.starts_with("rtdev=")
-    };
-    if !matches!(file_system, "ext4" | "xfs") {
-        Some(Cause::FileSystem(file_system.into()))
-    } else {
-        Some(Cause::MountOption(options.split(',').find(unsafe_option)?.into()))
-    }
-}
-
 /// A folder whose files may be direct.
 #[derive(Debug)]
 pub struct ServedDir {
@@ -144,14 +153,27 @@ pub struct ServedDir {
 }
 
 /// Opens the folders, and a medium for each volume that can have one.
-pub fn open_all(paths: &[PathBuf]) -> Result<(Vec<ServedDir>, Vec<Medium>), StartError> {
+pub fn open_all(
+    paths: &[PathBuf],
+    trust_users: bool,
+) -> Result<(Vec<ServedDir>, Vec<Medium>), StartError> {
     let (mut dirs, mut media) = (Vec::new(), Vec::new());
-    let guard = Guard::load().map(Arc::new);
+    let protection = Protection { guard: Guard::load().map(Arc::new), trust_users };
+    match &protection.guard {
+        Ok(guard) => tracing::info!("the guard is attached by {}", guard.method()),
+        Err(_) if trust_users => {}
+        Err(error) => tracing::warn!(
+            "there is no guard, since {error}; a file is direct only if none but root and the \
+             owner of its volume's top folder may write it, which --trust-users lifts"
+        ),
+    }
     for path in paths {
-        let dir = open(path, &dirs, &guard, &mut media)
+        let dir = open(path, &dirs, &protection, &mut media)
             .map_err(|error| StartError::Folder(path.clone(), error))?;
         if let Err(reason) = &dir.volume.medium {
             tracing::warn!("files under {:?} will take the kernel route: {reason}", dir.path);
+        } else if !dir.volume.takes_writes {
+            tracing::warn!("writes under {:?} will be relayed: its device takes none", dir.path);
         }
         dirs.push(dir);
     }
@@ -161,7 +183,7 @@ pub fn open_all(paths: &[PathBuf]) -> Result<(Vec<ServedDir>, Vec<Medium>), Star
 fn open(
     path: &Path,
     others: &[ServedDir],
-    guard: &io::Result<Arc<Guard>>,
+    protection: &Protection,
     media: &mut Vec<Medium>,
 ) -> io::Result<ServedDir> {
     let path = path.canonicalize()?;
@@ -173,7 +195,7 @@ fn open(
     let device = rustix::fs::fstat(&fd)?.st_dev;
     let volume = match others.iter().find(|other| other.volume.device == device) {
         Some(other) => Arc::clone(&other.volume),
-        None => Arc::new(Volume::probe(&fd, device, guard, media)?),
+        None => Arc::new(Volume::probe(&fd, device, protection, media)?),
     };
     Ok(ServedDir { path, fd, volume })
 }

@@ -132,6 +132,7 @@ pub struct Destroyed {
 }
 
 /// Makes a volume at `dir`, a new or empty folder, which all users may then use as they do `/tmp`.
+/// Under sudo, a new volume's top folder belongs to the caller.
 ///
 /// An image that an earlier call made is mounted again with its files; any other existing file is
 /// refused. A failure undoes every step. Needs root.
@@ -204,6 +205,9 @@ fn mount(device: &Path, dir: &Path, file_system: FileSystem, is_new: bool) -> io
         .map_err(about("cannot mount", device))?;
     if is_new {
         fs::set_permissions(dir, Permissions::from_mode(0o1777))?;
+        // Without the guard, only root's files and those of the top folder's owner can be direct.
+        let caller = |variable| std::env::var(variable).ok()?.parse().ok();
+        std::os::unix::fs::chown(dir, caller("SUDO_UID"), caller("SUDO_GID"))?;
     }
     Ok(())
 }

@@ -37,6 +37,7 @@ fn direct() -> Result<()> {
     let site = Site::new(&options, Backing::Ram, 2 * READ_FILE_SIZE + 32 * MIB, &[])
         .context("the demo cannot start (`byway doctor` checks this host)")?;
     say!("Made an ext4 volume in RAM at {:?}; daemon {} serves it.", site.dir, site.daemon_pid)?;
+    say!("The volume is the demo's own, so its daemon runs as with --trust-users.")?;
     share(&site.dir, site.socket.as_os_str())?;
     let status = site.runtime.status()?;
     let (direct, kernel) = (status.direct_ops, status.kernel_ops);

@@ -35,7 +35,11 @@ pub fn run(args: Args) -> Result<()> {
         ],
     )?;
     let cores: Check = ("a spare core", &cores);
-    section("For full speed", "slow", &[cores, ("huge pages", &huge_pages)])?;
+    section(
+        "For full speed",
+        "slow",
+        &[cores, ("huge pages", &huge_pages), ("raw writes", &raw_writes)],
+    )?;
     section(
         "Optional",
         "absent",
@@ -115,6 +119,18 @@ fn trial() -> Result<String> {
     Ok("read a file directly, on a temporary volume".into())
 }
 
+fn raw_writes() -> Result<String> {
+    root().ok().context("not tried; use sudo")?;
+    let site = Site::new(&Options::default(), Backing::Ram, MIB, &[])?;
+    ensure!(
+        byway_kernel_shim::kernel_writes_mounted_devices(&site.dir)?,
+        "this kernel refuses writes to a mounted device, so on a partition or a disk reads are \
+         direct and writes are relayed; volumes from `byway volume create` are not affected. \
+         Boot with bdev_allow_write_mounted=1"
+    );
+    Ok("the kernel allows writes to a mounted device".into())
+}
+
 fn cores() -> Result<String> {
     match Machine::this().cores {
         1 => bail!("the daemon polls on a core of its own; give this machine a second one"),
@@ -149,6 +165,9 @@ fn guard(socket: &Socket) -> Result<String> {
         return Ok(format!("active, for {:?}", volume.dir));
     }
     root().ok().context("not active; use sudo to try whether it would load")?;
-    byway_kernel_shim::Guard::load().context("not active, so XFS with reflink is not direct, and hostile users should not share a volume")?;
-    Ok("not active, but it loads, and the daemon will use it".into())
+    let guard = byway_kernel_shim::Guard::load().context(
+        "not active, so XFS with reflink is not direct, and without `serve --trust-users` neither \
+         is a file that anyone but root and the owner of its volume's top folder may write",
+    )?;
+    Ok(format!("not active, but it attaches by {}, and the daemon will use it", guard.method()))
 }

@@ -41,8 +41,8 @@ pub enum Cause {
     /// The file uses DAX.
     #[error("the file uses DAX")]
     Dax,
-    /// The file is on an XFS realtime section.
-    #[error("the file is on the realtime section of its volume")]
+    /// The volume is XFS with a realtime section, whose addresses FIEMAP does not tell apart.
+    #[error("the volume is XFS with a realtime section")]
     Realtime,
     /// The file has `chattr +j`.
     #[error("the file's data is journalled")]
@@ -97,6 +97,7 @@ impl Cause {
                 | Self::MountOption(_)
                 | Self::ReflinkWithoutGuard(_)
                 | Self::Zoned
+                | Self::Realtime
                 | Self::NotRegular
                 | Self::FileSizeLimit
                 | Self::CannotReopen

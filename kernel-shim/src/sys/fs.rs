@@ -3,7 +3,7 @@
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Result;
-use rustix::ioctl::{Getter, Opcode, ioctl, opcode};
+use rustix::ioctl::{Getter, Opcode, ioctl};
 
 use super::{check, owned};
 
@@ -72,16 +72,6 @@ pub fn on_mount(file: BorrowedFd<'_>, mount: BorrowedFd<'_>) -> Result<OwnedFd> 
         ))?;
         owned(libc::open_by_handle_at(mount.as_raw_fd(), handle, libc::O_PATH | libc::O_CLOEXEC))
     }
-}
-
-/// Whether an XFS file system can share blocks between files.
-pub fn xfs_has_reflink(dir: BorrowedFd<'_>) -> Result<bool> {
-    // `struct xfs_fsop_geom_v4`, whose flags are at byte 92.
-    type Geometry = [u32; 28];
-    const XFS_IOC_FSGEOMETRY_V4: Opcode = opcode::read::<Geometry>(b'X', 124);
-    // SAFETY: the opcode fills one such structure.
-    let geometry = unsafe { ioctl(dir, Getter::<XFS_IOC_FSGEOMETRY_V4, Geometry>::new()) }?;
-    Ok(geometry[23] & 1 << 20 != 0)
 }
 
 /// The start of `struct loop_info64`.

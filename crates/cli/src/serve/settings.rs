@@ -21,6 +21,11 @@ pub struct Settings {
     #[arg(value_name = "DIR")]
     #[serde(default)]
     dirs: Vec<PathBuf>,
+    /// Where the guard cannot load, let a file be direct whoever may write it. Each such user could
+    /// then reach other files of the volume
+    #[arg(long)]
+    #[serde(default)]
+    trust_users: bool,
     /// Where to listen [default: $BYWAY_SOCKET, or /run/byway/byway.sock]
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
@@ -93,10 +98,13 @@ impl Settings {
     /// Overrides what is set here, and leaves the rest.
     pub(super) fn apply(self, setup: &mut Setup) {
         fn set<T>(place: &mut T, value: Option<T>) {
-            value.into_iter().for_each(|value| *place = value);
+            if let Some(value) = value {
+                *place = value;
+            }
         }
         let config = &mut setup.config;
         set(&mut config.dirs, Some(self.dirs).filter(|dirs| !dirs.is_empty()));
+        config.trust_users |= self.trust_users;
         set(&mut config.socket, self.socket);
         if let Some(Group(id)) = self.socket_group {
             setup.socket_group = Some(id);

@@ -1,5 +1,7 @@
 //! Files and volumes whose extents look plain but are not, and rules that bind users but not root.
 
+mod writers;
+
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
@@ -27,6 +29,9 @@ tests![
     an_immutable_file_refuses_writes,
     an_append_only_file_takes_only_appends,
     a_read_only_mount_refuses_writes,
+    a_remount_with_sync_is_noticed(ext4),
+    a_remount_with_sync_is_noticed(xfs),
+    reads_are_direct_whether_or_not_the_device_takes_writes,
     reserved_blocks_are_not_the_clients,
     quotas_bind_the_client,
     a_file_size_limit_binds_the_client,
@@ -120,9 +125,7 @@ fn realtime_files_take_the_kernel_route() -> Result<()> {
         Err(error) => return skip(format!("no XFS realtime volumes here: {error:#}")),
     };
     let rig = Rig::serve(volume)?;
-    let option = sh("findmnt -no OPTIONS \"$1\" | grep -o 'rtdev=[^,]*'", &[rig.volume.dir()])?;
-    let cause = Cause::MountOption(option.trim().into());
-    is_unsupported(&rig.rt, &rig.volume.file("file", &bytes(0, MIB))?, cause)
+    is_unsupported(&rig.rt, &rig.volume.file("file", &bytes(0, MIB))?, Cause::Realtime)
 }
 
 /// Mounts another file system inside a served folder with `script`, which gets the mount point
@@ -264,6 +267,47 @@ fn a_read_only_mount_refuses_writes() -> Result<()> {
     let reader = rig.rt.open(&path)?;
     await_direct(&reader)?;
     same(&contents(&reader)?, &bytes(0, MIB))
+}
+
+fn a_remount_with_sync_is_noticed(spec: Spec) -> Result<()> {
+    let rig = Rig::on(spec)?;
+    let path = rig.volume.file("file", &bytes(0, MIB))?;
+    let earlier = rig.direct(&path)?;
+    mount_remount(rig.volume.dir(), MountFlags::SYNCHRONOUS, "")?;
+    is_unsupported(&rig.rt, &path, Cause::MountOption("sync".into()))?;
+    ensure!(!earlier.route().is_direct(), "the earlier open went direct again");
+    drop(earlier);
+    mount_remount(rig.volume.dir(), MountFlags::empty(), "")?;
+    rig.direct(&path).map(drop)
+}
+
+/// The guest's second boot, like some hosts, refuses writes to a mounted device.
+fn reads_are_direct_whether_or_not_the_device_takes_writes() -> Result<()> {
+    // The daemon would map an image in tmpfs, as the guest's scratch folder is.
+    let (host, spec) = (ext4().mount()?, through_the_device().size(16 * MIB));
+    spec.format_image(&host.path("image"))?;
+    let rig = Rig::serve(spec.mount_image(&host.path("image"))?)?;
+    ensure!(rig.rt.status()?.volumes[0].medium == "block");
+    let takes_writes = byway_kernel_shim::kernel_writes_mounted_devices(rig.volume.dir())?;
+    let mut model = bytes(0, MIB);
+    let path = rig.volume.file("file", &model)?;
+    let file = rig.direct(&path)?;
+    for (seed, (offset, len)) in (1..).zip([(0, 4096), (8192, 4096), (100_001, 5000)]) {
+        let relayed = rig.rt.status()?.kernel_ops;
+        file.write_all_at(&bytes(seed, len), offset)?;
+        ensure!((rig.rt.status()?.kernel_ops == relayed) == takes_writes, "write {seed}");
+        patch(&mut model, offset, &bytes(seed, len));
+        file.sync_data()?;
+        // The sync has pushed the bytes through the loop device.
+        let image = fs::read(rig.volume.image())?;
+        let block = &model[offset.next_multiple_of(4096) as usize..][..4096];
+        ensure!(image.chunks(4096).any(|stored| stored == block), "write {seed} is not stored");
+        await_direct(&file)?;
+        rig.directly(|| same(&contents(&file)?, &model))?;
+    }
+    drop(file);
+    let _remounted = rig.check()?;
+    same(&fs::read(path)?, &model)
 }
 
 /// Grows a file as [`USER`] until that fails, and returns the error number and the length reached.

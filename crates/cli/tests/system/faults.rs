@@ -75,7 +75,13 @@ impl Bench {
         let (outcome, _outsider) = match failure {
             Failure::DirectWrite => {
                 self.recorder.inject(Fault::FailWrites { marker: DOOMED })?;
-                (writer.try_apply(0, write)?, None)
+                let relayed = self.rig.rt.status()?.kernel_ops;
+                let mut written = writer.try_apply(0, write)?;
+                // Where the kernel refuses writes to a mounted device, it may have been cached.
+                if self.rig.rt.status()?.kernel_ops > relayed {
+                    written = written.and(writer.try_apply(0, Op::SyncData)?);
+                }
+                (written, None)
             }
             Failure::Flush => {
                 writer.apply(0, write)?;

@@ -59,7 +59,8 @@ impl Load {
 /// The daemon, inside this binary and so under its counting allocator.
 fn embedded_daemon(parent: &mut Channel) -> Result<()> {
     let dir: PathBuf = parent.recv()?;
-    let _daemon = byway_kernel_shim::Daemon::start(Config::new(vec![dir], byway::socket_path()))?;
+    let config = Config { trust_users: true, ..Config::new(vec![dir], byway::socket_path()) };
+    let _daemon = byway_kernel_shim::Daemon::start(config)?;
     while parent.recv::<()>().is_ok() {
         parent.send(&allocations())?;
     }

@@ -50,7 +50,8 @@ fn any_user_can_fill_a_volume_in_ram() -> Result<()> {
     let create = volume("create", &dir, &["--size", "32 MiB"]);
     let mut strict = Command::new("sh");
     strict.args(["-c", r#"umask 077; exec "$0" "$@""#]).arg(create.get_program());
-    run(strict.args(create.get_args()))?;
+    run(strict.args(create.get_args()).env("SUDO_UID", "1002").env("SUDO_GID", "1003"))?;
+    assert_eq!((fs::metadata(&dir)?.uid(), fs::metadata(&dir)?.gid()), (1002, 1003));
     assert_eq!(fs::metadata(&dir)?.mode() & 0o7777, 0o1777);
     let mut dd = Command::new("dd");
     run(dd

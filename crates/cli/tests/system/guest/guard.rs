@@ -1,14 +1,14 @@
 //! The guard.
 
+mod ways;
+
 use std::path::PathBuf;
 
 use super::*;
 
 tests![
-    dedupe_behind_the_lease_is_refused,
     a_dedupe_that_is_under_way_delays_the_direct_route(before_the_daemon),
     a_dedupe_that_is_under_way_delays_the_direct_route(after_the_daemon),
-    truncation_behind_the_lease_is_refused,
     shared_extents_are_read_directly_and_never_written,
     the_model_and_isolation_hold,
 ];
@@ -22,68 +22,6 @@ fn reflink_volume() -> Result<Volume> {
 fn twins<const N: usize>(volume: &Volume, names: [&str; N]) -> Result<[PathBuf; N]> {
     names.iter().try_for_each(|name| volume.file(name, &bytes(0, MIB)).map(drop))?;
     Ok(names.map(|name| volume.path(name)))
-}
-
-fn dedupe_behind_the_lease_is_refused() -> Result<()> {
-    let mut rig = Rig::serve(reflink_volume()?)?;
-    let [source, target, bystander] = twins(&rig.volume, ["source", "target", "bystander"])?;
-    let (source, kept) = (File::open(source)?, sys::open_for_ioctl(&target)?);
-    let file = rig.direct(&target)?;
-    let error = sys::dedupe(&source, &kept, MIB).err().context("the blocks were freed")?;
-    ensure!(error.raw_os_error() == Some(libc::ETXTBSY), "{error}");
-    rig.directly(|| same(&contents(&file)?, &bytes(0, MIB)))?;
-
-    let shared = sys::dedupe(&source, sys::open_for_ioctl(&bystander)?, MIB);
-    ensure!(shared.context("another file was affected")? == MIB);
-    let doctor = String::from_utf8(rig.daemon.command().arg("doctor").output()?.stdout)?;
-    ensure!(
-        doctor.lines().any(|line| line.contains("guard") && line.contains(" active, for")),
-        doctor
-    );
-
-    rig.daemon.kill()?;
-    eventually("the guard has gone", || Ok(sys::dedupe(&source, &kept, MIB).is_ok()))
-}
-
-/// The opener is held between the kernel's look at the lease and the truncation: there the kernel
-/// tells inotify of the open, and thousands of listeners take it long enough to be overtaken.
-fn truncation_behind_the_lease_is_refused() -> Result<()> {
-    use rustix::fs::{Mode, OFlags, inotify};
-    need_guest()?;
-    let rig = Rig::new()?;
-    let path = rig.volume.file("file", &bytes(0, MIB))?;
-    fs::write("/proc/sys/fs/inotify/max_user_instances", "4096")?;
-    let listen = |_| {
-        let listener = inotify::init(inotify::CreateFlags::CLOEXEC)?;
-        inotify::add_watch(&listener, &path, inotify::WatchFlags::OPEN).map(|_| listener)
-    };
-    let listeners = (0..2000).map(listen).collect::<Result<Vec<_>, _>>()?;
-    let file = rig.direct(&path)?;
-    eventually("the lease overtakes an opener", || {
-        file.write_all_at(&bytes(1, 4096), 0)?;
-        await_direct(&file)?;
-        let flags = OFlags::ACCMODE | OFlags::TRUNC;
-        let opened = thread::scope(|scope| {
-            let opener = scope.spawn(|| {
-                rustix::process::setpriority_process(Some(rustix::thread::gettid()), 19)?;
-                rustix::fs::open(&path, flags, Mode::empty())
-            });
-            while !opener.is_finished() {
-                file.route();
-            }
-            opener.join().expect("no panic")
-        });
-        let expected = match opened {
-            Err(rustix::io::Errno::TXTBSY) => bytes(1, 4096),
-            _ => Vec::new(),
-        };
-        let mut found = vec![0; 4096];
-        let len = file.read_at(&mut found, 0)?;
-        same(&found[..len], &expected)?;
-        Ok(opened.is_err())
-    })?;
-    drop(listeners);
-    Ok(())
 }
 
 fn before_the_daemon() -> bool {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use byway::{File, Route, Runtime};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Api, Client, Spec, Volume, Who, byway, eventually, ext4, scratch, skip};
+use super::{Api, Client, Spec, Volume, Who, byway, eventually, ext4, scratch};
 
 /// A daemon on a socket of its own, killed when dropped.
 pub struct Daemon {
@@ -30,8 +30,14 @@ impl Daemon {
         }
     }
 
-    /// Serves `dirs`, with more `options` on the command line.
+    /// Serves `dirs`, with more `options` on the command line. Test files are open to every user, so
+    /// it adds `--trust-users`.
     pub fn serve_with(dirs: &[&Path], options: &[&str]) -> Result<Self> {
+        Self::serve_exactly(dirs, &[options, &["--trust-users"]].concat())
+    }
+
+    /// Serves `dirs`, with `options` and no others.
+    pub fn serve_exactly(dirs: &[&Path], options: &[&str]) -> Result<Self> {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let folder = scratch().join(format!("run{}", COUNT.fetch_add(1, Ordering::Relaxed)));
         fs::create_dir(&folder)?;
@@ -141,10 +147,6 @@ impl Rig {
     pub fn serve(volume: Volume) -> Result<Self> {
         let daemon = Daemon::serve(&volume)?;
         let rt = daemon.connect()?;
-        let mut reasons = rt.status()?.volumes.into_iter().filter_map(|volume| volume.unsupported);
-        if let Some(reason) = reasons.find(|reason| reason.contains("this kernel refuses")) {
-            return skip(reason);
-        }
         Ok(Self { rt, daemon, volume })
     }
 

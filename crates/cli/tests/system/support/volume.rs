@@ -294,8 +294,11 @@ impl Volume {
             Placement::LoopOffset => (MARGIN, spec.size),
             _ => (0, 0),
         };
-        let (mut path, handle) =
+        let (mut path, writer) =
             sys::attach_loop(&image, offset, len, spec.sector, spec.direct_io)?;
+        // Some kernels mount no device that is open for writing.
+        let handle = File::open(&path)?;
+        drop(writer);
         if spec.placement == Placement::Partition {
             // Unlike a partition table, this works whichever formats the kernel can parse.
             let numbers = [1, MARGIN / 512, spec.size / 512].map(|number| number.to_string());
