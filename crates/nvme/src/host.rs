@@ -18,17 +18,19 @@ const ADMIN_ENTRIES: u32 = 16;
 
 /// A vfio-user connection, from the client's side.
 #[derive(Debug)]
-pub struct Link {
+pub struct Connection {
     socket: UnixStream,
     next_id: u16,
 }
 
-impl Link {
+pub use Connection as Link;
+
+impl Connection {
     /// Agrees on the protocol's version.
     pub fn new(socket: UnixStream) -> io::Result<Self> {
-        let mut link = Self { socket, next_id: 0 };
-        link.call(wire::VERSION, wire::Version { major: 0, minor: 1 }.as_bytes(), &[])?;
-        Ok(link)
+        let mut this = Self { socket, next_id: 0 };
+        this.call(wire::VERSION, wire::Version { major: 0, minor: 1 }.as_bytes(), &[])?;
+        Ok(this)
     }
 
     /// The connection's socket.
@@ -131,7 +133,10 @@ impl Link {
         let (info, area): (wire::RegionInfo, wire::SparseArea) =
             (zerocopy::transmute!(info), zerocopy::transmute!(area));
         let fd = reply.fds.first().ok_or(Errno::MFILE)?;
-        Ok(SharedMemory::map(fd, info.offset + area.offset, area.size as usize)?.into())
+        // On a host with pages over 4 KiB the area starts before the doorbells.
+        let len =
+            (area.offset + area.size).checked_sub(registers::DOORBELLS).ok_or(Errno::INVAL)?;
+        Ok(SharedMemory::map(fd, info.offset + registers::DOORBELLS, len as usize)?.into())
     }
 }
 
@@ -152,7 +157,7 @@ impl QueueLayout {
         Self { entries }
     }
 
-    /// The bytes that the pair takes, a whole number of pages.
+    /// The bytes that the pair takes, a multiple of 4 KiB.
     pub fn bytes(self) -> usize {
         (self.flags_offset() + WakeFlags::LEN).next_multiple_of(PAGE)
     }
@@ -193,8 +198,8 @@ pub struct IoQueue {
 #[derive(Debug)]
 pub struct Driver {
     /// The connection, for mapping memory and reading registers.
-    pub link: Link,
-    /// The mapped part of BAR0.
+    pub link: Connection,
+    /// BAR0, from the first doorbell on.
     pub doorbells: Span,
     stride: Stride,
     admin: HostQueue,
@@ -204,7 +209,7 @@ pub struct Driver {
 impl Driver {
     /// Enables the controller behind a vfio-user socket (section 7.6.1).
     pub fn new(socket: UnixStream) -> io::Result<Self> {
-        let mut link = Link::new(socket)?;
+        let mut link = Connection::new(socket)?;
         let stride = Stride::from_cap(link.read_register(registers::CAP, 8)?);
         let doorbells = link.map_doorbells()?;
         let layout = QueueLayout::new(ADMIN_ENTRIES);

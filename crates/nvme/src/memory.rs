@@ -1,18 +1,22 @@
 //! Memory that another process can change at any moment.
 //!
 //! No Rust reference to such memory is handed out, except to atomics. Bytes are copied in and out,
-//! so a racing peer can spoil the bytes of a copy, but never a value that was already checked.
+//! so a racing peer can spoil the bytes of a copy, but never a value that was already checked. Every
+//! copy acts as relaxed atomic accesses (see `access`), so two threads with views of the same bytes
+//! are no more of a data race than two processes are.
+//!
+//! This module and those under it hold all of the crate's access to mappings.
 
 #![allow(unsafe_code, reason = "the one view of shared mappings")]
 
+mod access;
+mod file;
 mod mapping;
 mod stream;
 
-use std::io;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::os::fd::AsFd;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
@@ -20,7 +24,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use std::sync::atomic::fence;
 
-pub use self::mapping::{HUGE_PAGE, MADV_COLLAPSE, SharedMemory};
+pub use self::access::dma_barrier;
+pub use self::mapping::{HUGE_PAGE, MADV_COLLAPSE, SharedMemory, pages_around};
 pub use self::stream::Stream;
 
 /// The size of a cache line.
@@ -34,7 +39,7 @@ pub struct View<'a> {
     memory: PhantomData<&'a SharedMemory>,
 }
 
-// SAFETY: a view is a shared borrow of a `SharedMemory`.
+// SAFETY: a view is a shared borrow of a `SharedMemory`, and its safe methods may all race.
 unsafe impl Send for View<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for View<'_> {}
@@ -82,7 +87,7 @@ impl<'a> View<'a> {
     pub fn copy_to(self, out: &mut [u8]) {
         let from = self.slice(0, out.len());
         // SAFETY: both ranges have `out.len()` bytes; `copy` allows them to overlap.
-        unsafe { ptr::copy(from.as_ptr(), out.as_mut_ptr(), out.len()) }
+        unsafe { access::copy(from.as_ptr(), out.as_mut_ptr(), out.len()) }
     }
 
     /// Copies `bytes` to the start of the range.
@@ -90,7 +95,7 @@ impl<'a> View<'a> {
     pub fn copy_from(self, bytes: &[u8]) {
         let to = self.slice(0, bytes.len());
         // SAFETY: both ranges have `bytes.len()` bytes; `copy` allows them to overlap.
-        unsafe { ptr::copy(bytes.as_ptr(), to.as_ptr(), bytes.len()) }
+        unsafe { access::copy(bytes.as_ptr(), to.as_ptr(), bytes.len()) }
     }
 
     /// Copies `from` to the start of the range.
@@ -98,14 +103,14 @@ impl<'a> View<'a> {
     pub fn copy_from_view(self, from: View<'_>) {
         let to = self.slice(0, from.len);
         // SAFETY: both ranges have `from.len` bytes; `copy` allows them to overlap.
-        unsafe { ptr::copy(from.as_ptr(), to.as_ptr(), from.len) }
+        unsafe { access::copy(from.as_ptr(), to.as_ptr(), from.len) }
     }
 
     /// Sets every byte to zero.
     #[inline]
     pub fn zero(self) {
         // SAFETY: the range is mapped and writable.
-        unsafe { ptr::write_bytes(self.as_ptr(), 0, self.len) }
+        unsafe { access::zero(self.as_ptr(), self.len) }
     }
 
     /// Copies a value out, once.
@@ -113,11 +118,9 @@ impl<'a> View<'a> {
     pub fn read<T: FromBytes>(self, offset: usize) -> T {
         let from = self.slice(offset, size_of::<T>());
         let mut value = MaybeUninit::<T>::uninit();
-        // SAFETY: the range is checked, and any bytes are a `T`. The empty assembly block may, for
-        // all the compiler knows, change the copy, so it cannot fetch a field from `from` again.
+        // SAFETY: the range is checked, `value` is ours, and any bytes are a `T`.
         unsafe {
-            ptr::copy_nonoverlapping(from.as_ptr(), value.as_mut_ptr().cast(), size_of::<T>());
-            std::arch::asm!("/* {0} */", in(reg) value.as_mut_ptr(), options(nostack, preserves_flags));
+            access::load::<T>(from.as_ptr(), value.as_mut_ptr().cast());
             value.assume_init()
         }
     }
@@ -125,7 +128,9 @@ impl<'a> View<'a> {
     /// Copies a value in.
     #[inline]
     pub fn write<T: IntoBytes + Immutable>(self, offset: usize, value: &T) {
-        self.slice(offset, size_of::<T>()).copy_from(value.as_bytes());
+        let to = self.slice(offset, size_of::<T>());
+        // SAFETY: the range is checked, and `value` is borrowed and has no padding.
+        unsafe { access::store::<T>(value.as_bytes().as_ptr(), to.as_ptr()) }
     }
 
     /// The atomic word at `offset`. Panics unless it is inside and aligned.
@@ -149,25 +154,13 @@ impl<'a> View<'a> {
     /// Asks for the first `limit` bytes to be brought into the cache.
     #[inline]
     pub fn prefetch(self, limit: usize) {
-        self.each_line(limit, |_line| {
-            // SAFETY: a prefetch has no effect that a program can see.
-            #[cfg(target_arch = "x86_64")]
-            unsafe {
-                std::arch::asm!("prefetcht0 [{0}]", in(reg) _line, options(nostack, preserves_flags, readonly))
-            };
-        });
+        self.each_line(limit, access::prefetch::<false>);
     }
 
     /// Asks for the first `limit` bytes to be taken from other cores' caches, ready for writing.
     #[inline]
     pub fn prefetch_for_write(self, limit: usize) {
-        self.each_line(limit, |_line| {
-            // SAFETY: a prefetch has no effect that a program can see.
-            #[cfg(target_arch = "x86_64")]
-            unsafe {
-                std::arch::asm!("prefetchw [{0}]", in(reg) _line, options(nostack, preserves_flags, readonly))
-            };
-        });
+        self.each_line(limit, access::prefetch::<true>);
     }
 
     #[inline]
@@ -180,38 +173,11 @@ impl<'a> View<'a> {
         }
     }
 
-    /// Lends the bytes to a system call that fills them, such as `pread`.
-    pub fn read_from_file(self, fd: impl AsFd, offset: u64) -> rustix::io::Result<usize> {
-        // SAFETY: only the kernel uses the slice, which ends with the call.
-        let bytes = unsafe {
-            std::slice::from_raw_parts_mut(self.as_ptr().cast::<MaybeUninit<u8>>(), self.len)
-        };
-        Ok(rustix::io::pread(fd, bytes, offset)?.0.len())
-    }
-
-    /// As [`read_from_file`](Self::read_from_file), but fails or stops short where that would wait.
-    pub fn read_without_waiting(self, fd: impl AsFd, offset: u64) -> rustix::io::Result<usize> {
-        // SAFETY: only the kernel uses the slice, which ends with the call.
-        let bytes = io::IoSliceMut::new(unsafe { self.as_mut_slice() });
-        rustix::io::preadv2(fd, &mut [bytes], offset, rustix::io::ReadWriteFlags::NOWAIT)
-    }
-
-    /// Writes the bytes to a file, as `pwritev2` does: `u64::MAX` means the file's own position.
-    pub fn write_to_file(
-        self,
-        fd: impl AsFd,
-        offset: u64,
-        flags: rustix::io::ReadWriteFlags,
-    ) -> rustix::io::Result<usize> {
-        // SAFETY: only the kernel uses the slice, which ends with the call.
-        let bytes = unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) };
-        rustix::io::pwritev2(fd, &[io::IoSlice::new(bytes)], offset, flags)
-    }
-
-    /// The bytes as a slice.
+    /// The bytes as a slice, for memory that only the caller and a peer that it trusts can reach.
     ///
     /// # Safety
-    /// Nothing, in any process, may write them while the slice lives.
+    /// Nothing, in any process, may write them while the slice lives: no other view, and no command
+    /// in flight.
     #[inline]
     pub unsafe fn as_slice(self) -> &'a [u8] {
         // SAFETY: the range is mapped for `'a`, and the caller rules out writers.
@@ -221,7 +187,8 @@ impl<'a> View<'a> {
     /// The bytes as a mutable slice.
     ///
     /// # Safety
-    /// Nothing else, in any process, may use them while the slice lives.
+    /// Nothing else, in any process, may use them while the slice lives: no other view, and no
+    /// command in flight.
     #[inline]
     pub unsafe fn as_mut_slice(self) -> &'a mut [u8] {
         // SAFETY: the range is mapped for `'a`, and the caller rules out other users.
@@ -285,3 +252,6 @@ impl Span {
         self.view.word(offset).swap(value, order)
     }
 }
+
+#[cfg(test)]
+mod tests;

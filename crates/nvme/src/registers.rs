@@ -18,6 +18,8 @@ pub const AQA: u64 = 0x24;
 pub const ASQ: u64 = 0x28;
 /// Admin Completion Queue base address, 64 bits.
 pub const ACQ: u64 = 0x30;
+/// Controller Ready Timeouts, from NVMe 2.0. The low half, CRWMT, counts half seconds.
+pub const CRTO: u64 = 0x68;
 /// The first doorbell.
 pub const DOORBELLS: u64 = 0x1000;
 
@@ -35,8 +37,41 @@ pub const CC_ENTRY_SIZES: u32 = 6 << 16 | 4 << 20;
 pub const CSTS_READY: u32 = 1;
 /// CSTS.CFS.
 pub const CSTS_FATAL: u32 = 2;
+/// CSTS.SHST.
+pub const CSTS_SHUTDOWN: u32 = 3 << 2;
 /// CSTS.SHST when shutdown is complete.
 pub const CSTS_SHUT_DOWN: u32 = 2 << 2;
+
+/// The value of [`CAP`].
+#[derive(Clone, Copy, Debug)]
+pub struct Cap(pub u64);
+
+impl Cap {
+    /// MQES, plus one: the most entries that an I/O queue may have.
+    pub fn max_entries(self) -> u32 {
+        (self.0 & 0xffff) as u32 + 1
+    }
+
+    /// TO: how many half seconds enabling or disabling may take.
+    pub fn timeout(self) -> u32 {
+        (self.0 >> 24 & 0xff) as u32
+    }
+
+    /// Whether CSS has the NVM command set.
+    pub fn has_nvm_commands(self) -> bool {
+        self.0 >> 37 & 1 == 1
+    }
+
+    /// MPSMIN, in bytes.
+    pub fn min_page_size(self) -> usize {
+        4096 << (self.0 >> 48 & 0xf)
+    }
+
+    /// CRMS.CRWMS: whether [`CRTO`] exists.
+    pub fn has_crto(self) -> bool {
+        self.0 >> 59 & 1 == 1
+    }
+}
 
 /// The distance between doorbells, 4 << CAP.DSTRD bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

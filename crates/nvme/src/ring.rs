@@ -12,7 +12,7 @@ const COMPLETION: usize = size_of::<Completion>();
 /// Where a completion's last dword, which holds the phase tag, starts.
 const TAG: usize = 12;
 
-/// A position in a ring, with the phase tag of the present lap.
+/// A position in a ring, with the phase tag of the present pass.
 #[derive(Debug)]
 struct Cursor {
     index: u32,
@@ -178,7 +178,7 @@ impl DeviceSq {
     /// How many commands are waiting.
     #[inline]
     pub fn pending(&self) -> Result<u32, BadDoorbell> {
-        // Fetched beside the doorbell, the next command is here as soon as the news of it.
+        // The next entry's cache miss then overlaps the doorbell's.
         self.prefetch(1);
         // Pairs with the store in `HostQueue::ring`.
         let tail = self.doorbell.load(0, Acquire);
@@ -207,7 +207,7 @@ pub struct DeviceCq {
     ring: Span,
     doorbell: Span,
     tail: Cursor,
-    /// Free entries as of the last look at the doorbell, less those promised since.
+    /// Free entries as of the last load of the doorbell, less those reserved since.
     free: u32,
     reserved: u32,
 }
@@ -241,14 +241,14 @@ impl DeviceCq {
         Ok(self.free.min(wanted))
     }
 
-    /// Promises one of the entries that [`room`](Self::room) counted to a command.
+    /// Reserves one of the entries that [`room`](Self::room) counted for a command.
     #[inline]
     pub fn reserve(&mut self) {
         self.free -= 1;
         self.reserved += 1;
     }
 
-    /// How many commands have an entry promised and have not completed.
+    /// How many commands have an entry reserved and have not completed.
     #[inline]
     pub fn reserved(&self) -> u32 {
         self.reserved
@@ -262,7 +262,7 @@ impl DeviceCq {
             [result as u32, (result >> 32) as u32, u32::from(sq_id) << 16 | u32::from(sq_head)];
         self.ring.view().write(offset, &body);
         // Do Not Retry: the same command would fail the same way.
-        let dnr = u32::from(status.0 & !Completion::KERNEL_ROUTE != 0) << 31;
+        let dnr = u32::from(status.0 & !Completion::RELAYED != 0) << 31;
         let tag =
             dnr | u32::from(status.0) << 17 | u32::from(self.tail.phase) << 16 | u32::from(cid);
         // Pairs with the load in `HostQueue::is_ready`.

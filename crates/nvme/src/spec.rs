@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-/// The memory page size that PRP entries use (CC.MPS = 0).
+/// The memory page size that PRP entries use (CC.MPS = 0). The host's own pages may be larger.
 pub const PAGE: usize = 4096;
 /// The logical block size of Byway's namespaces, as a power of two.
 pub const SECTOR_SHIFT: u32 = 9;
@@ -164,13 +164,21 @@ pub struct Completion {
 
 impl Completion {
     /// The status field's More bit, which the controller of a client that opens files sets on each
-    /// command that went through the file system.
-    pub const KERNEL_ROUTE: u16 = 1 << 13;
+    /// relayed command.
+    pub const RELAYED: u16 = 1 << 13;
+    #[doc(hidden)]
+    pub const KERNEL_ROUTE: u16 = Self::RELAYED;
 
-    /// Whether the status field has [`KERNEL_ROUTE`](Self::KERNEL_ROUTE).
+    /// Whether the status field has [`RELAYED`](Self::RELAYED).
+    #[inline]
+    pub fn was_relayed(&self) -> bool {
+        self.status_phase >> 1 & Self::RELAYED != 0
+    }
+
+    #[doc(hidden)]
     #[inline]
     pub fn took_kernel_route(&self) -> bool {
-        self.status_phase >> 1 & Self::KERNEL_ROUTE != 0
+        self.was_relayed()
     }
 
     /// The status code and its type.

@@ -85,18 +85,19 @@ impl WakeFlags {
         self.0.load(HOST_CPU, Relaxed) == !cpu
     }
 
-    /// Records where the host runs, in a form in which zero is nowhere.
+    /// Records where the host runs. The number is inverted, so that zeroed flags name no CPU.
     pub fn set_host_cpu(&self, cpu: u32) {
         self.0.store(HOST_CPU, !cpu, Relaxed);
     }
 
-    /// Whether a third thread is serving one of the queue's commands, and may need the host's CPU.
+    /// Whether a worker thread, the daemon's or io_uring's, has one of the queue's commands and may need
+    /// the host's CPU.
     #[inline]
     pub fn is_delegated(&self) -> bool {
         self.0.load(DELEGATED, Relaxed) != 0
     }
 
-    /// Records whether a third thread is serving one of the queue's commands.
+    /// Records whether a worker thread has one of the queue's commands.
     pub fn set_delegated(&self, delegated: bool) {
         self.0.store(DELEGATED, delegated.into(), Relaxed);
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
@@ -10,17 +11,26 @@ use rustix::mm::{Advice, MapFlags, ProtFlags};
 
 use super::View;
 
-/// The size of a huge page.
+/// The size of a huge page, on a host with 4 KiB pages.
 pub const HUGE_PAGE: usize = 2 << 20;
 
 /// The advice that makes huge pages at once.
 pub const MADV_COLLAPSE: i32 = 25;
+
+/// The whole pages that `len` bytes from `start` lie in. NVMe and vfio-user align to 4 KiB, and `mmap`
+/// and an IOMMU to the host's page, which may be larger.
+pub fn pages_around(start: u64, len: usize, page_size: usize) -> Range<u64> {
+    let page = page_size as u64;
+    start / page * page..(start + len as u64).next_multiple_of(page)
+}
 
 /// A mapping, unmapped on drop.
 #[derive(Debug)]
 pub struct SharedMemory {
     start: NonNull<u8>,
     len: usize,
+    /// How far `start` is into its page.
+    skip: usize,
 }
 
 // SAFETY: the mapping belongs to no thread, and every access assumes concurrent writers.
@@ -39,17 +49,17 @@ impl SharedMemory {
         Ok((Self::map(&fd, 0, len)?, fd))
     }
 
-    /// Maps part of a file for reading and writing. Touching a part that the file has since lost
-    /// raises SIGBUS.
+    /// Maps part of a file, from any offset, for reading and writing. Touching a part that the file has
+    /// since lost raises SIGBUS.
     pub fn map(fd: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
+        let skip = offset as usize % rustix::param::page_size();
+        let (first, whole) = (offset - skip as u64, len.saturating_add(skip));
         // SAFETY: the kernel picks the address, so nothing is replaced.
-        Self::mapped(
-            unsafe {
-                rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, offset)
-            }?,
-            len,
-        )
+        let page = unsafe { rustix::mm::mmap(ptr::null_mut(), whole, access, flags, fd, first) }?;
+        let mut memory = Self::mapped(page.wrapping_byte_add(skip), len)?;
+        memory.skip = skip;
+        Ok(memory)
     }
 
     /// Makes zeroed, page-aligned memory that only this process and the kernel see.
@@ -64,6 +74,12 @@ impl SharedMemory {
 
     /// Maps `pieces`, each whole pages of some shared mapping, a second time and side by side.
     pub fn join(pieces: &[View<'_>]) -> io::Result<Self> {
+        let is_whole = |piece: &View<'_>| {
+            (piece.as_ptr().addr() | piece.len).is_multiple_of(rustix::param::page_size())
+        };
+        if !pieces.iter().all(is_whole) {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
         let whole = Self::private(pieces.iter().map(|piece| piece.len).sum())?;
         let (mut done, flags) = (0, rustix::mm::MremapFlags::MAYMOVE);
         for piece in pieces {
@@ -87,7 +103,7 @@ impl SharedMemory {
 
     /// Moves whole huge pages' worth of a shared memory file into huge pages, whatever the machine's
     /// policy for such memory, short of a ban. Its contents stay as they are.
-    pub fn collapse(fd: impl AsFd, range: std::ops::Range<u64>) -> io::Result<()> {
+    pub fn collapse(fd: impl AsFd, range: Range<u64>) -> io::Result<()> {
         let len = (range.end - range.start) as usize;
         let room = Self::private(len + HUGE_PAGE)?;
         let (access, flags) =
@@ -110,23 +126,26 @@ impl SharedMemory {
 
     fn mapped(start: *mut std::ffi::c_void, len: usize) -> io::Result<Self> {
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { start, len })
+        Ok(Self { start, len, skip: 0 })
+    }
+
+    /// The address and length that `mmap` knows it by.
+    fn pages(&self) -> (*mut std::ffi::c_void, usize) {
+        (self.start.as_ptr().wrapping_sub(self.skip).cast(), self.len + self.skip)
     }
 
     /// Keeps the memory, which may hold other users' data, out of core dumps.
     pub fn exclude_from_dumps(&self) -> io::Result<()> {
+        let (start, len) = self.pages();
         // SAFETY: the advice changes no contents, and the range is ours.
-        Ok(unsafe {
-            rustix::mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxDontDump)
-        }?)
+        Ok(unsafe { rustix::mm::madvise(start, len, Advice::LinuxDontDump) }?)
     }
 
     /// Asks for huge pages, which a kernel without them ignores.
     pub fn prefer_huge_pages(&self) {
+        let (start, len) = self.pages();
         // SAFETY: the advice changes no contents, and the range is ours.
-        let _ = unsafe {
-            rustix::mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxHugepage)
-        };
+        let _ = unsafe { rustix::mm::madvise(start, len, Advice::LinuxHugepage) };
     }
 
     /// All of the memory.
@@ -138,7 +157,8 @@ impl SharedMemory {
 
 impl Drop for SharedMemory {
     fn drop(&mut self) {
+        let (start, len) = self.pages();
         // SAFETY: every view borrows `self` and every span owns it, so none is left.
-        let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.len) };
+        let _ = unsafe { rustix::mm::munmap(start, len) };
     }
 }

@@ -1,10 +1,10 @@
-//! Copying around the processor's cache.
+//! Copying with non-temporal stores.
 
 use std::marker::PhantomData;
 
 use super::View;
 
-/// Copies whose stores go around the cache. Other threads may not see them, whatever else is stored
+/// Copies whose stores bypass the cache. Other threads may not see them, whatever else is stored
 /// or fenced, until the stream is dropped.
 #[derive(Debug, Default)]
 pub struct Stream(PhantomData<*const ()>);
@@ -16,16 +16,32 @@ impl Stream {
         let targets = targets.map(|to| to.slice(0, from.len));
         #[cfg(target_arch = "x86_64")]
         if targets.iter().all(|to| (to.as_ptr().addr() | to.len).is_multiple_of(super::LINE)) {
-            use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
+            use std::arch::asm;
+            use std::arch::x86_64::__m128i;
             for line in (0..from.len).step_by(super::LINE) {
-                let places = [line, line + 16, line + 32, line + 48];
-                // SAFETY: each 16 bytes are inside every range, and aligned in the targets.
+                let (a, b, c, d): (__m128i, __m128i, __m128i, __m128i);
+                // SAFETY: the line is inside every range, and aligned in the targets. As in `access`,
+                // assembly may race where the intrinsics may not.
                 unsafe {
-                    let parts = places.map(|at| _mm_loadu_si128(from.as_ptr().add(at).cast()));
+                    asm!(
+                        "movups {a}, [{from} + {line}]",
+                        "movups {b}, [{from} + {line} + 16]",
+                        "movups {c}, [{from} + {line} + 32]",
+                        "movups {d}, [{from} + {line} + 48]",
+                        from = in(reg) from.as_ptr(), line = in(reg) line,
+                        a = out(xmm_reg) a, b = out(xmm_reg) b, c = out(xmm_reg) c, d = out(xmm_reg) d,
+                        options(nostack, preserves_flags, readonly),
+                    );
                     for to in targets {
-                        for (at, part) in places.into_iter().zip(parts) {
-                            _mm_stream_si128(to.as_ptr().add(at).cast(), part);
-                        }
+                        asm!(
+                            "movntps [{to} + {line}], {a}",
+                            "movntps [{to} + {line} + 16], {b}",
+                            "movntps [{to} + {line} + 32], {c}",
+                            "movntps [{to} + {line} + 48], {d}",
+                            to = in(reg) to.as_ptr(), line = in(reg) line,
+                            a = in(xmm_reg) a, b = in(xmm_reg) b, c = in(xmm_reg) c, d = in(xmm_reg) d,
+                            options(nostack, preserves_flags),
+                        );
                     }
                 }
             }
