@@ -53,11 +53,11 @@ pub fn hold(Hold { address, timeout }: Hold) -> Result<()> {
     // and asks to be the last that is killed for memory.
     let _ = rustix::process::setsid();
     let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
-    // Not `init`, which in some builds would add the libraries' own chatter to the drive's log.
+    // Not `init`, which in some builds would add libublk's and vfio-ioctls' `log` messages to the drive's log.
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr);
     tracing::subscriber::set_global_default(log.finish())?;
     let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM])?;
-    let holder = byway_nvme_emu::pci::Holder::start(&address.to_string(), timeout)
+    let holder = byway_holder::Holder::start(&address.to_string(), timeout)
         .inspect_err(|error| drop(say!("{error}")))?;
     if say!("{}", holder.device().display()).is_ok() {
         signals.forever().next();
@@ -72,7 +72,7 @@ pub fn hold(_: Hold) -> Result<()> {
 
 /// For `bench`: whether the kernel reaches `dir` only through a drive's holder.
 pub fn holds(dir: &Path) -> Result<bool> {
-    Ok(byway_nvme_emu::pci::holder_of(rustix::fs::stat(dir)?.st_dev).unwrap_or(None).is_some())
+    Ok(byway_media::pci::holder_of(rustix::fs::stat(dir)?.st_dev).unwrap_or(None).is_some())
 }
 
 /// For `doctor`: whether a PCI volume can be made.

@@ -5,11 +5,11 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use byway_iommu_model::{Access, DmaRegion};
+pub use byway_media::copy_buffers as copy_segments;
+use byway_media::{Buffer, DmaMappings};
 use byway_nvme::memory::{HUGE_PAGE, SharedMemory, Span, View};
 use rustix::io::Errno;
 
-use crate::poller::Registration;
-use crate::shortcut::DriveAddresses;
 use crate::sigbus::Guarded;
 use crate::{Budgets, Claim, Device};
 
@@ -21,9 +21,7 @@ pub type Region = DmaRegion<Arc<ClientMemory>>;
 #[derive(Debug)]
 pub struct ClientMemory {
     pub mapping: Guarded,
-    /// Its place among the block medium's registered buffers, if it has one.
-    pub registered: Option<Registration>,
-    pub on_drives: DriveAddresses,
+    dma_mappings: DmaMappings,
     _claims: [Claim; 2],
 }
 
@@ -42,7 +40,8 @@ impl ClientMemory {
         if len == 0 || offset.checked_add(len).is_none_or(|end| end > size) {
             return Err(Errno::INVAL);
         }
-        let huge = huge_pages_around(offset, len, size).filter(|_| device.pins_buffers());
+        let huge = huge_pages_around(offset, len, size, rustix::param::page_size())
+            .filter(|_| device.pins_buffers());
         let claims = [
             budgets.dma_regions.claim(1).ok_or(Errno::DQUOT)?,
             budgets
@@ -50,7 +49,7 @@ impl ClientMemory {
                 .claim(huge.as_ref().map_or(len, |huge| huge.end - huge.start))
                 .ok_or(Errno::DQUOT)?,
         ];
-        // Small pages are only slower.
+        // If MADV_COLLAPSE fails, the region works in small pages.
         let _ = huge.map(|huge| SharedMemory::collapse(fd, huge));
         let memory = SharedMemory::map(fd, offset, len as usize).and_then(|memory| {
             memory.exclude_from_dumps()?;
@@ -58,12 +57,12 @@ impl ClientMemory {
         });
         let memory =
             memory.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::NOMEM))?;
-        let registered = device.register_buffer(&memory);
-        let on_drives = DriveAddresses::map(&device.shared.media, &memory, fd, offset);
+        let fixed_buffer = device.register_buffer(&memory);
+        let dma_mappings =
+            DmaMappings::new(&device.shared.media, fixed_buffer, fd, offset, len as usize);
         Ok(Self {
             mapping: Guarded::new(memory).ok_or(Errno::NOMEM)?,
-            registered,
-            on_drives,
+            dma_mappings,
             _claims: claims,
         })
     }
@@ -77,8 +76,7 @@ impl ClientMemory {
         let memory = SharedMemory::join(pieces).map_err(|_| Errno::NOMEM)?;
         Ok(Self {
             mapping: Guarded::new(memory.into()).ok_or(Errno::NOMEM)?,
-            registered: None,
-            on_drives: DriveAddresses::default(),
+            dma_mappings: DmaMappings::default(),
             _claims: claims,
         })
     }
@@ -86,12 +84,11 @@ impl ClientMemory {
     /// A region of the device's own, in no address space, for reads that it makes for a client.
     pub fn private(budgets: &Budgets, len: usize) -> Result<Arc<Region>, Errno> {
         let memory = SharedMemory::private(len).map_err(|_| Errno::NOMEM)?;
-        // Whoever holds it has paid for it already.
+        // The caller has charged it to the client's budget.
         let nothing = || budgets.dma_bytes.claim(0).ok_or(Errno::DQUOT);
         let memory = Arc::new(Self {
             mapping: Guarded::new(memory.into()).ok_or(Errno::NOMEM)?,
-            registered: None,
-            on_drives: DriveAddresses::default(),
+            dma_mappings: DmaMappings::default(),
             _claims: [nothing()?, nothing()?],
         });
         Ok(Arc::new(Region { iovas: 0..0, access: Access::NONE, memory }))
@@ -100,11 +97,13 @@ impl ClientMemory {
 
 /// The huge pages that a region of a file of `size` bytes lies in, if it should be given them. A disk
 /// takes nearly twice as long over a large transfer in scattered small pages. A virtual machine's whole
-/// memory is left as its owner made it.
-fn huge_pages_around(offset: u64, len: u64, size: u64) -> Option<Range<u64>> {
+/// memory is left as its owner made it. So is all memory on a host with larger pages, whose huge pages
+/// have 32 MiB or more.
+fn huge_pages_around(offset: u64, len: u64, size: u64, page_size: usize) -> Option<Range<u64>> {
     let huge = HUGE_PAGE as u64;
     let pages = offset / huge * huge..(offset + len).next_multiple_of(huge);
-    ((huge / 2..=32 * huge).contains(&len) && pages.end <= size).then_some(pages)
+    (page_size == 4096 && (huge / 2..=32 * huge).contains(&len) && pages.end <= size)
+        .then_some(pages)
 }
 
 /// Contiguous client memory, valid under a guard.
@@ -133,23 +132,24 @@ pub struct PinnedSegment {
 
 impl PinnedSegment {
     pub fn view(&self) -> View<'_> {
-        self.region.memory.mapping.span().view().slice(self.offset, self.len)
+        self.bytes()
     }
 }
 
-/// Copies between a command's segments and one flat buffer, for the length of that buffer.
-/// Returns whether all of the client's memory was still there.
-pub fn copy_segments(segments: &[PinnedSegment], flat: View<'_>, to_client: bool) -> bool {
-    let mut done = 0;
-    for segment in segments {
-        let len = segment.len.min(flat.len() - done);
-        let (theirs, ours) = (segment.view().slice(0, len), flat.slice(done, len));
-        if to_client {
-            theirs.copy_from_view(ours)
-        } else {
-            ours.copy_from_view(theirs)
-        }
-        done += len;
+impl Buffer for PinnedSegment {
+    fn mapping(&self) -> &Span {
+        self.region.memory.mapping.span()
     }
-    !segments.iter().any(|segment| segment.region.memory.mapping.is_lost())
+
+    fn range(&self) -> Range<usize> {
+        self.offset..self.offset + self.len
+    }
+
+    fn dma_mappings(&self) -> &DmaMappings {
+        &self.region.memory.dma_mappings
+    }
+
+    fn is_lost(&self) -> bool {
+        self.region.memory.mapping.is_lost()
+    }
 }

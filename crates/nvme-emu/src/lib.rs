@@ -16,25 +16,24 @@ mod dma;
 mod failure;
 mod file;
 mod interrupt;
-mod medium;
 mod meter;
-pub mod pci;
 mod poller;
 mod request;
 mod share;
-mod shortcut;
+mod shortcut {
+    pub use byway_media::Backends as Channels;
+}
 mod sigbus;
 mod timing;
 mod workers;
 
 pub use budget::{Budget, Budgets, Claim};
+pub use byway_media::{Medium, NvmePath as Shortcut, pci};
 pub use client::{Client, Namespaces, OpCounts};
 pub use controller::Controller;
 pub use device::{Device, Hold, spawn_vital};
 pub use file::{FileOp, FileState, KernelFile, Served};
-pub use medium::Medium;
 pub use meter::Meter;
 pub use poller::router::{Attachment, RoutedDisk, RouterId};
 pub use share::Share;
-pub use shortcut::{Namespace, Shortcut};
 pub use timing::Timing;

@@ -10,7 +10,7 @@ use std::sync::Once;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
 
-use byway_nvme::memory::Span;
+use byway_nvme::memory::{Span, pages_around};
 use parking_lot::Mutex;
 use rustix::mm::{MapFlags, ProtFlags};
 use slab::Slab;
@@ -36,15 +36,18 @@ pub struct Guarded {
 }
 
 impl Guarded {
-    /// Guards a mapping; `None` if too many are guarded already.
+    /// Registers a mapping with the SIGBUS handler; `None` if its table is full.
     pub fn new(span: Span) -> Option<Self> {
         static INSTALL: Once = Once::new();
         INSTALL.call_once(|| set_handler(on_sigbus as *const () as usize));
         let mut in_use = IN_USE.lock();
         let entry = ENTRIES.get(in_use.vacant_key())?;
         entry.lost.store(false, SeqCst);
-        entry.len.store(span.view().len(), SeqCst);
-        entry.start.store(span.view().as_ptr().expose_provenance(), SeqCst);
+        // The handler can replace only whole pages, and a region may start inside one.
+        let (start, len) = (span.view().as_ptr().expose_provenance() as u64, span.view().len());
+        let pages = pages_around(start, len, rustix::param::page_size());
+        entry.len.store((pages.end - pages.start) as usize, SeqCst);
+        entry.start.store(pages.start as usize, SeqCst);
         Some(Self { span, index: in_use.insert(()) })
     }
 
@@ -53,7 +56,7 @@ impl Guarded {
         &self.span
     }
 
-    /// Whether any access so far has missed the client's memory.
+    /// Whether the handler has replaced the client's memory with anonymous pages.
     #[inline]
     pub fn is_lost(&self) -> bool {
         // The handler runs on this thread, in the middle of the access that we are asking about.
@@ -103,6 +106,25 @@ extern "C" fn on_sigbus(_signal: c_int, info: *mut libc::siginfo_t, _context: *m
             }
         }
     }
-    // Not a client's doing: let the access fault again, and end the process.
+    // The address is in no client's memory: let the access fault again, and end the process.
     set_handler(libc::SIG_DFL);
+}
+
+#[cfg(test)]
+mod tests {
+    use byway_nvme::memory::SharedMemory;
+
+    use super::*;
+
+    #[test]
+    fn a_mapping_that_starts_inside_a_page_survives_its_files_shrinking() {
+        let file = rustix::fs::memfd_create("shrinks", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        rustix::fs::ftruncate(&file, 1 << 20).unwrap();
+        let mapping = Guarded::new(SharedMemory::map(&file, 512, 4096).unwrap().into()).unwrap();
+        mapping.span().view().write(4095, &1_u8);
+        assert!(!mapping.is_lost());
+        rustix::fs::ftruncate(&file, 0).unwrap();
+        assert_eq!(mapping.span().view().read::<u8>(4095), 0);
+        assert!(mapping.is_lost());
+    }
 }

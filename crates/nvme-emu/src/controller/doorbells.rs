@@ -66,7 +66,7 @@ impl Controller<'_> {
         let ((doorbells, first), (event_indexes, second)) = (doorbells?, event_indexes?);
         let admin = self.admin_doorbells().map(|offset| doorbells.load(offset, Acquire));
         let shadow = Shadow { doorbells, event_indexes, memory: [first, second], admin };
-        // The queues read their former doorbells once more, so that memory must stay guarded.
+        // The queues read their former doorbells once more, so that memory must keep its SIGBUS handler.
         let _former = self.shadow.replace(shadow);
         self.move_doorbells()
     }

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use byway_iommu_model::{Access, DmaRegion, Reader};
+use byway_nvme::memory::pages_around;
 use byway_nvme::registers::DOORBELLS;
 use byway_nvme::spec::PAGE;
 use byway_nvme::vfio_user::{self as wire, Message};
@@ -66,7 +67,9 @@ impl Controller<'_> {
         // Virtual machine monitors state their capabilities, and can all ring by message. SPDK
         // states none, and cannot.
         if let (Some(disk), None) = (self.client.namespaces.shape(), &self.admin) {
-            self.trapped = !disk.map_doorbells && json.contains(&b'{');
+            // A monitor would map the whole area into its guest, so it must hold no register.
+            let may_map = disk.map_doorbells && self.doorbell_area().offset == DOORBELLS;
+            self.trapped = !may_map && json.contains(&b'{');
         }
         let (fds, bytes) = (byway_nvme::socket::MAX_FDS, wire::MAX_PAYLOAD / 2);
         let capabilities =
@@ -78,7 +81,7 @@ impl Controller<'_> {
     fn map(&mut self, message: &Message) -> Result<Vec<u8>, Errno> {
         let (map, _): (wire::DmaMap, _) = parse(message)?;
         let end = map.iova.checked_add(map.size);
-        let end = end.filter(|_| (map.iova | map.size).is_multiple_of(PAGE as u64));
+        let end = end.filter(|_| (map.iova | map.size | map.offset).is_multiple_of(PAGE as u64));
         let iovas = map.iova..end.ok_or(Errno::INVAL)?;
         let Some(fd) = message.fds.first() else {
             // A virtual machine's ROMs come like this. Only a command that points there fails.
@@ -135,23 +138,9 @@ impl Controller<'_> {
                 if query.argsz < argsz {
                     return Ok((info.as_bytes().to_vec(), true));
                 }
-                let (info, size) = (
-                    wire::RegionInfo {
-                        cap_offset: bare,
-                        flags: flags | wire::REGION_HAS_CAPS,
-                        ..info
-                    },
-                    self.geometry.doorbell_bytes() as u64,
-                );
-                let area = wire::SparseArea {
-                    id: 1,
-                    version: 1,
-                    areas: 1,
-                    offset: DOORBELLS,
-                    size,
-                    ..Default::default()
-                };
-                return Ok(([info.as_bytes(), area.as_bytes()].concat(), true));
+                let flags = flags | wire::REGION_HAS_CAPS;
+                let info = wire::RegionInfo { cap_offset: bare, flags, ..info };
+                return Ok(([info.as_bytes(), self.doorbell_area().as_bytes()].concat(), true));
             }
             wire::REGION_CONFIG => {
                 wire::RegionInfo { flags: access, size: pci::CONFIG_BYTES as u64, ..info }
@@ -160,6 +149,10 @@ impl Controller<'_> {
             _ => return Err(Errno::INVAL),
         };
         Ok((info.as_bytes().to_vec(), false))
+    }
+
+    fn doorbell_area(&self) -> wire::SparseArea {
+        doorbell_area(self.geometry.doorbell_bytes(), rustix::param::page_size())
     }
 
     fn read_region(&self, access: wire::RegionAccess) -> Result<Vec<u8>, Errno> {
@@ -197,9 +190,32 @@ impl Controller<'_> {
     }
 }
 
+/// The part of BAR0 that a client may map. `mmap` needs it to start a page of the host's, so with pages
+/// over 4 KiB it starts at zero. The registers are still reached by message only.
+fn doorbell_area(doorbell_bytes: usize, page_size: usize) -> wire::SparseArea {
+    let offset = pages_around(DOORBELLS, doorbell_bytes, page_size).start;
+    let size = DOORBELLS + doorbell_bytes as u64 - offset;
+    wire::SparseArea { id: 1, version: 1, areas: 1, offset, size, ..Default::default() }
+}
+
 /// The offsets of the one or two aligned dwords that an access to a BAR of `size` bytes covers.
 fn dwords(access: wire::RegionAccess, size: u64) -> Result<impl Iterator<Item = u64>, Errno> {
     let (offset, len) = (access.offset, u64::from(access.count));
     let valid = matches!(len, 4 | 8) && offset.is_multiple_of(4) && offset <= size - len;
     valid.then(|| (offset..offset + len).step_by(4)).ok_or(Errno::INVAL)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_doorbell_area_can_be_mapped_with_any_page_size() {
+        for (page_size, offset) in [(4 << 10, DOORBELLS), (16 << 10, 0), (64 << 10, 0)] {
+            for bytes in [PAGE, 63 * PAGE] {
+                let area = doorbell_area(bytes, page_size);
+                assert_eq!((area.offset, offset + area.size), (offset, DOORBELLS + bytes as u64));
+            }
+        }
+    }
 }

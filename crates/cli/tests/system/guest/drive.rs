@@ -59,6 +59,11 @@ impl Drive {
         Ok(device)
     }
 
+    /// Sets whether the kernel grants the drive MSI and MSI-X.
+    pub fn allow_msi(self, allow: bool) -> Result<()> {
+        Ok(fs::write(self.sysfs().join("msi_bus"), u8::from(allow).to_string())?)
+    }
+
     /// Has the kernel's driver reset the controller.
     pub fn reset(self) -> Result<()> {
         sh(r#"cd "$1"/nvme/nvme* && echo 1 > reset_controller"#, &[&self.sysfs()]).map(drop)

@@ -17,6 +17,7 @@ tests![
     no_write_outlives_the_daemon(killed),
     no_write_outlives_the_daemon(stopped),
     a_timeout_resets_the_controller_and_loses_nothing,
+    a_drive_without_msi_x_works,
     a_killed_holder_leaves_the_volume_whole,
     a_holder_that_is_told_to_stop_waits_for_the_unmount,
 ];
@@ -136,8 +137,29 @@ fn a_timeout_resets_the_controller_and_loses_nothing() -> Result<()> {
     bail!("one kind of timeout never came:\n{}", SLOW.log()?)
 }
 
+/// With MSI refused for it, QEMU's drive has only INTx.
+fn a_drive_without_msi_x_works() -> Result<()> {
+    PLAIN.with_ext4(0)?;
+    PLAIN.bind("vfio-pci")?;
+    PLAIN.allow_msi(false)?;
+    let volume = PLAIN.create(&mount_point(), &[]);
+    PLAIN.allow_msi(true)?;
+    let volume = volume?;
+    let (_daemon, rt) = serve(&volume.0, "pci")?;
+    let (path, mut model) = (volume.0.join("file"), bytes(0, 3 * MIB));
+    awkward_transfers(&rt, &volume.0, &direct_file(&rt, &path, &model)?, &mut model)?;
+    same(&stored(&path)?, &model)?;
+
+    // An interrupt that stayed masked would have been counted once.
+    let interrupts = fs::read_to_string("/proc/interrupts")?;
+    let line = interrupts.lines().find(|line| line.contains("vfio-intx")).context("no INTx")?;
+    let counts = line.split_whitespace().skip(1).map_while(|count| count.parse::<u64>().ok());
+    ensure!(counts.sum::<u64>() > 5, "{line}");
+    Ok(())
+}
+
 fn holder_of(dir: &Path) -> Result<Pid> {
-    byway_nvme_emu::pci::holder_of(fs::metadata(dir)?.dev())?.context("it has no holder")
+    byway_media::pci::holder_of(fs::metadata(dir)?.dev())?.context("it has no holder")
 }
 
 fn a_holder_that_is_told_to_stop_waits_for_the_unmount() -> Result<()> {
@@ -166,8 +188,8 @@ fn a_killed_holder_leaves_the_volume_whole() -> Result<()> {
     awkward_transfers(&rt, &dir, &file, &mut model)?;
 
     kill_process(holder_of(&dir)?, Signal::KILL)?;
-    let doomed = || fs::File::create(dir.join("new")).and_then(|new| new.sync_all());
-    eventually("the volume fails", || Ok(doomed().is_err()))?;
+    let create_and_sync = || fs::File::create(dir.join("new")).and_then(|new| new.sync_all());
+    eventually("the volume fails", || Ok(create_and_sync().is_err()))?;
     // The daemon's queue is still on the drive, so nobody else may have that yet.
     refused(PLAIN, &scratch().join("other"), &[], "is in use")?;
     drop((file, rt, daemon));

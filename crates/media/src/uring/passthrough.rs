@@ -1,7 +1,5 @@
 //! NVMe passthrough: commands that skip the kernel's block layer, but not its driver.
 
-#![allow(unsafe_code, reason = "hands buffers to the kernel")]
-
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -20,7 +18,7 @@ use zerocopy::IntoBytes;
 const URING_CMD_IO: u32 = 0xc048_4e80;
 
 /// A ring with the large entries that NVMe commands need.
-pub type WideRing = IoUring<squeue::Entry128, cqueue::Entry32>;
+pub type PassthroughRing = IoUring<squeue::Entry128, cqueue::Entry32>;
 
 /// The namespace under a block device, as the kernel's generic NVMe device offers it.
 #[derive(Debug)]
@@ -30,7 +28,7 @@ pub struct Namespace {
     /// Where the block device, which may be a partition, starts.
     start: u64,
     sector_shift: u32,
-    max_transfer_bytes: usize,
+    pub(crate) max_transfer_bytes: usize,
     /// Whether the driver has queues without interrupts (`nvme.poll_queues`).
     pub(crate) polled: bool,
 }
@@ -55,7 +53,7 @@ impl Namespace {
         if text(&disk.with_file_name(name).join("dev"))? != number(device.metadata().ok()?.rdev()) {
             return None;
         }
-        // The kernel splits no passthrough command, and each page may take a segment.
+        // The kernel splits no passthrough command, and each 4 KiB may take a segment.
         let pages = value("queue/max_segments")?.checked_sub(1)?;
         let pages = pages.min(value("queue/max_hw_sectors_kb")? * 1024 / PAGE);
         let sector = value("queue/logical_block_size")?;
@@ -75,14 +73,14 @@ fn number(device: Dev) -> String {
 }
 
 /// A poller's ring for one namespace.
-pub struct Passthrough {
+pub struct PassthroughQueue {
     pub namespace: Arc<Namespace>,
-    pub ring: Arc<WideRing>,
+    pub ring: Arc<PassthroughRing>,
 }
 
-impl Passthrough {
+impl PassthroughQueue {
     pub fn new(namespace: &Arc<Namespace>) -> io::Result<Self> {
-        let mut builder = WideRing::builder();
+        let mut builder = PassthroughRing::builder();
         builder.setup_coop_taskrun().setup_taskrun_flag().setup_submit_all().setup_cqsize(4096);
         if namespace.polled {
             builder.setup_iopoll();
@@ -90,37 +88,30 @@ impl Passthrough {
         Ok(Self { namespace: Arc::clone(namespace), ring: Arc::new(builder.build(256)?) })
     }
 
-    /// Queues a read or write of whole sectors. Returns how many times [`Self::poll`] will report
-    /// `key` for it.
+    /// Queues a read or write of whole sectors, at most the namespace's `max_transfer_bytes`.
     ///
     /// # Safety
-    /// The memory must stay mapped until the last of those reports.
-    pub unsafe fn push(&mut self, write: bool, offset: u64, memory: View<'_>, key: u32) -> u32 {
-        let Namespace { ref device, id, start, sector_shift, max_transfer_bytes, .. } =
-            *self.namespace;
-        for done in (0..memory.len()).step_by(max_transfer_bytes) {
-            let piece = memory.slice(done, max_transfer_bytes.min(memory.len() - done));
-            let lba = (start + offset + done as u64) >> sector_shift;
-            let opcode = if write { nvm::WRITE } else { nvm::READ };
-            let mut command =
-                Command::blocks(opcode, id, lba, (piece.len() >> sector_shift) as u32);
-            // `struct nvme_uring_cmd` is a command with an address and a length for its PRPs.
-            command.dptr = [piece.as_ptr().addr() as u64, (piece.len() as u64) << 32];
-            let mut bytes = [0; 80];
-            bytes[..size_of::<Command>()].copy_from_slice(command.as_bytes());
-            let entry = opcode::UringCmd80::new(Fd(device.as_raw_fd()), URING_CMD_IO).cmd(bytes);
-            let entry = entry.build().user_data(key.into());
-            // SAFETY: `&mut self` makes this the only use of the queue, `self` keeps the device
-            // open, and the caller keeps the memory.
-            while unsafe { self.ring.submission_shared().push(&entry) }.is_err() {
-                let _ = self.ring.submit();
-            }
+    /// The memory must stay mapped until [`Self::poll`] reports `io`.
+    pub unsafe fn push(&mut self, write: bool, offset: u64, memory: View<'_>, io: u32) {
+        let Namespace { ref device, id, start, sector_shift, .. } = *self.namespace;
+        let (lba, blocks) = ((start + offset) >> sector_shift, memory.len() >> sector_shift);
+        let opcode = if write { nvm::WRITE } else { nvm::READ };
+        let mut command = Command::blocks(opcode, id, lba, blocks as u32);
+        // `struct nvme_uring_cmd` is a command with an address and a length for its PRPs.
+        command.dptr = [memory.as_ptr().addr() as u64, (memory.len() as u64) << 32];
+        let mut bytes = [0; 80];
+        bytes[..size_of::<Command>()].copy_from_slice(command.as_bytes());
+        let entry = opcode::UringCmd80::new(Fd(device.as_raw_fd()), URING_CMD_IO).cmd(bytes);
+        let entry = entry.build().user_data(io.into());
+        // SAFETY: `&mut self` makes this the only use of the queue, `self` keeps the device open, and
+        // the caller keeps the memory.
+        while unsafe { self.ring.submission_shared().push(&entry) }.is_err() {
+            let _ = self.ring.submit();
         }
-        memory.len().div_ceil(max_transfer_bytes) as u32
     }
 
-    /// Submits what is queued, and reports each request that has ended and whether it succeeded.
-    pub fn poll(&mut self, ended: &mut Vec<(u32, bool)>) {
+    /// Submits what is queued, and reports each I/O that has completed and whether it succeeded.
+    pub fn poll(&mut self, completed: &mut Vec<(u32, bool)>) {
         // SAFETY: `&mut self` makes this the only use of the queue.
         let queue = unsafe { self.ring.submission_shared() };
         let due = !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
@@ -131,6 +122,6 @@ impl Passthrough {
         }
         // SAFETY: as above.
         let completions = unsafe { self.ring.completion_shared() };
-        ended.extend(completions.map(|each| (each.user_data() as u32, each.result() == 0)));
+        completed.extend(completions.map(|each| (each.user_data() as u32, each.result() == 0)));
     }
 }

@@ -18,21 +18,21 @@ const LIMITS: Limits = Limits {
 };
 
 /// A queue, and the drive's ends of its rings.
-struct Bench {
+struct Fixture {
     queue: DriveQueue,
     bar: Span,
     drive: Option<(DeviceSq, DeviceCq)>,
     finished: Vec<(u64, Status)>,
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
         let memory = SharedMemory::private(DriveQueue::bytes(&LIMITS)).unwrap().into();
         let bar = SharedMemory::private(LIMITS.bar_bytes).unwrap().into();
         let queue = DriveQueue::new(LIMITS, memory, IOVA);
-        let mut bench = Self { queue, bar, drive: None, finished: Vec::new() };
-        bench.reset();
-        bench
+        let mut fixture = Self { queue, bar, drive: None, finished: Vec::new() };
+        fixture.reset();
+        fixture
     }
 
     fn reset(&mut self) {
@@ -72,10 +72,10 @@ fn write(iova: u64, len: usize) -> Transfer {
 fn the_pieces_of_a_transfer_name_each_byte_once() {
     for start in [0, 4, 512, 4092].map(|skew| (1 << 33) + skew) {
         for len in [512, 4096, 4608, 8192, 12288, MAX_TRANSFER, 9 * MAX_TRANSFER + 512] {
-            let mut bench = Bench::new();
-            bench.queue.push(write(start, len), 7);
+            let mut fixture = Fixture::new();
+            fixture.queue.push(write(start, len), 7);
             let mut done = 0;
-            while let Some((command, pages)) = bench.step(Status::SUCCESS) {
+            while let Some((command, pages)) = fixture.step(Status::SUCCESS) {
                 assert_eq!(command.start() * 512, (1 << 20) + done);
                 let end = done + command.block_count() * 512;
                 for page in pages {
@@ -83,40 +83,56 @@ fn the_pieces_of_a_transfer_name_each_byte_once() {
                     done = end.min(done + PAGE as u64 - page % PAGE as u64);
                 }
             }
-            assert_eq!((done, bench.finished), (len as u64, vec![(7, Status::SUCCESS)]));
+            assert_eq!((done, fixture.finished), (len as u64, vec![(7, Status::SUCCESS)]));
         }
     }
 }
 
 #[test]
 fn one_failed_piece_fails_the_transfer_after_the_others_end() {
-    let mut bench = Bench::new();
-    bench.queue.push(write(0, 2 * MAX_TRANSFER), 7);
-    bench.step(Status::WRITE_FAULT).unwrap();
-    bench.step(Status::SUCCESS).unwrap();
-    assert_eq!(bench.finished, []);
-    assert!(bench.step(Status::SUCCESS).is_none());
-    assert_eq!(bench.finished, [(7, Status::WRITE_FAULT)]);
+    let mut fixture = Fixture::new();
+    fixture.queue.push(write(0, 2 * MAX_TRANSFER), 7);
+    fixture.step(Status::WRITE_FAULT).unwrap();
+    fixture.step(Status::SUCCESS).unwrap();
+    assert_eq!(fixture.finished, []);
+    assert!(fixture.step(Status::SUCCESS).is_none());
+    assert_eq!(fixture.finished, [(7, Status::WRITE_FAULT)]);
 }
 
 #[test]
 fn a_command_that_hangs_through_every_reset_fails() {
-    let mut bench = Bench::new();
-    bench.queue.push(write(0, 512), 7);
+    let mut fixture = Fixture::new();
+    fixture.queue.push(write(0, 512), 7);
     for _ in 0..ATTEMPTS {
-        bench.queue.submit(|_, _| panic!("it has attempts left"));
-        assert_eq!(bench.drive.as_ref().unwrap().0.pending(), Ok(1));
-        bench.reset();
+        fixture.queue.submit(|_, _| panic!("it has attempts left"));
+        assert_eq!(fixture.drive.as_ref().unwrap().0.pending(), Ok(1));
+        fixture.reset();
     }
-    assert!(bench.step(Status::SUCCESS).is_none());
-    assert_eq!(bench.finished, [(7, Status::INTERNAL_ERROR)]);
+    assert!(fixture.step(Status::SUCCESS).is_none());
+    assert_eq!(fixture.finished, [(7, Status::INTERNAL_ERROR)]);
 }
 
 #[test]
-fn ragged_and_distant_transfers_never_reach_the_drive() {
-    let mut bench = Bench::new();
-    bench.queue.push(write(0, 700), 1);
-    bench.queue.push(Transfer { offset: LIMITS.sectors * 512, ..write(0, 512) }, 2);
-    assert!(bench.step(Status::SUCCESS).is_none());
-    assert_eq!(bench.finished, [(1, Status::INTERNAL_ERROR), (2, Status::INTERNAL_ERROR)]);
+fn partial_sectors_and_sectors_past_the_end_never_reach_the_drive() {
+    let mut fixture = Fixture::new();
+    fixture.queue.push(write(0, 700), 1);
+    fixture.queue.push(Transfer { offset: LIMITS.sectors * 512, ..write(0, 512) }, 2);
+    assert!(fixture.step(Status::SUCCESS).is_none());
+    assert_eq!(fixture.finished, [(1, Status::INTERNAL_ERROR), (2, Status::INTERNAL_ERROR)]);
+}
+
+#[test]
+fn a_discards_range_starts_a_page_that_holds_nothing_else() {
+    let mut fixture = Fixture::new();
+    // These leave PRP lists in the pages of the first command identifiers.
+    (0..3).for_each(|tag| fixture.queue.push(write(0, MAX_TRANSFER), tag));
+    while fixture.step(Status::SUCCESS).is_some() {}
+    let discard = Transfer { action: Action::Discard, ..write(0, 4096) };
+    (0..3).for_each(|tag| fixture.queue.push(discard, tag));
+    for _ in 0..3 {
+        let at = fixture.step(Status::SUCCESS).unwrap().0.dptr[0];
+        assert_eq!(at % PAGE as u64, 0);
+        let ranges: [[u64; 2]; 256] = fixture.queue.memory.view().read((at - IOVA) as usize);
+        assert_eq!((ranges[0], &ranges[1..]), ([8 << 32, 2048], &[[0; 2]; 255][..]));
+    }
 }

@@ -5,29 +5,25 @@ use std::time::{Duration, Instant};
 
 use byway_nvme::host::QueueLayout;
 use byway_nvme::memory::Span;
-use byway_nvme::registers::{DOORBELLS, Stride};
-use byway_nvme::ring::HostQueue;
 use byway_nvme::spec::{Command, Completion, PAGE, Status, nvm};
 use slab::Slab;
 
 use super::protocol::Limits;
+use super::rings::DriveRings;
 
 /// The most that one command moves, whatever the drive allows.
-pub(super) const MAX_TRANSFER: usize = 256 << 10;
-/// Room for the PRP list of such a command.
-const LIST_BYTES: usize = MAX_TRANSFER / PAGE * 8;
+pub const MAX_TRANSFER: usize = 256 << 10;
 /// How often a command is sent before it fails.
 const ATTEMPTS: u8 = 4;
 /// Do Not Retry, in a completion's status field.
 const DNR: u16 = 1 << 15;
-/// Deallocate, in dword 11 of Dataset Management.
-const DEALLOCATE: u32 = 1 << 2;
 /// How often [`DriveQueue::is_overdue`] looks at every command.
-pub(super) const TICK: Duration = Duration::from_millis(100);
+pub const TIMEOUT_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
+/// What a transfer does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(not(feature = "pci"), allow(dead_code, reason = "only the holder sends some"))]
-pub(super) enum Action {
+#[allow(missing_docs, reason = "the block layer's names")]
+pub enum Action {
     Read,
     Write,
     /// A write that is durable when it completes.
@@ -38,7 +34,8 @@ pub(super) enum Action {
 
 /// Work for the drive. `offset` and `len` are whole sectors, and `iova` is a multiple of four.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Transfer {
+#[allow(missing_docs, reason = "described above")]
+pub struct Transfer {
     pub action: Action,
     pub offset: u64,
     pub len: usize,
@@ -46,6 +43,7 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
+    /// A flush of the drive's cache.
     pub const FLUSH: Self = Self { action: Action::Flush, offset: 0, len: 0, iova: 0 };
 }
 
@@ -65,25 +63,26 @@ struct Piece {
     attempts: u8,
 }
 
+/// An I/O queue pair, and the transfers that it has or that wait for it.
 #[derive(Debug)]
-pub(super) struct DriveQueue {
+pub struct DriveQueue {
     limits: Limits,
-    /// The rings, then a PRP list for each command identifier.
+    /// The rings, then a page for each command identifier's PRP list or discard range.
     memory: Span,
     iova: u64,
     /// Absent while the controller has no such pair.
-    rings: Option<HostQueue>,
+    rings: Option<DriveRings>,
     jobs: Slab<Job>,
     waiting: VecDeque<Piece>,
     /// Keyed by command identifier.
     sent: Slab<(Piece, Instant)>,
-    next_tick: Instant,
+    next_timeout_check: Instant,
 }
 
 impl DriveQueue {
     /// How much memory a queue needs.
     pub fn bytes(limits: &Limits) -> usize {
-        let lists = limits.queue_entries as usize * LIST_BYTES;
+        let lists = limits.queue_entries as usize * PAGE;
         (layout(limits).bytes() + lists).next_multiple_of(rustix::param::page_size())
     }
 
@@ -98,17 +97,19 @@ impl DriveQueue {
             jobs: Slab::with_capacity(entries),
             waiting: VecDeque::with_capacity(entries),
             sent: Slab::with_capacity(entries),
-            next_tick: Instant::now(),
+            next_timeout_check: Instant::now(),
         }
     }
 
+    /// Where the drive sees the queue's memory.
     pub fn iova(&self) -> u64 {
         self.iova
     }
 
     /// Begins to use the pair that the controller has just made in this memory.
     pub fn start(&mut self, bar: &Span, id: u16) {
-        self.rings = Some(rings(layout(&self.limits), &self.memory, bar, self.limits.stride, id));
+        self.rings =
+            Some(DriveRings::new(layout(&self.limits), &self.memory, bar, self.limits.stride, id));
     }
 
     /// Forgets a pair that the controller no longer has. Its commands wait to be sent again.
@@ -119,7 +120,6 @@ impl DriveQueue {
     }
 
     /// Whether any transfer has yet to finish.
-    #[cfg(feature = "pci")]
     pub fn is_busy(&self) -> bool {
         !self.jobs.is_empty()
     }
@@ -147,7 +147,7 @@ impl DriveQueue {
     /// Sends what the ring has room for. Without a pair, it fails everything.
     pub fn submit(&mut self, mut finished: impl FnMut(u64, Status)) {
         let mut now = None;
-        while !self.rings.as_ref().is_some_and(HostQueue::is_full)
+        while !self.rings.as_ref().is_some_and(DriveRings::is_full)
             && let Some(piece) = self.waiting.pop_front()
         {
             let cid = self.sent.vacant_key();
@@ -167,7 +167,7 @@ impl DriveQueue {
 
     /// Takes the drive's completions. [`Self::submit`] must follow, to return their entries.
     pub fn reap(&mut self, mut finished: impl FnMut(u64, Status)) {
-        while let Some(completion) = self.rings.as_mut().and_then(HostQueue::pop) {
+        while let Some(completion) = self.rings.as_mut().and_then(DriveRings::pop) {
             let Some((piece, _)) = self.sent.try_remove(completion.cid.into()) else {
                 tracing::warn!(
                     completion.cid,
@@ -175,7 +175,7 @@ impl DriveQueue {
                 );
                 continue;
             };
-            if may_pass_next_time(&completion) && piece.attempts < ATTEMPTS {
+            if may_retry(&completion) && piece.attempts < ATTEMPTS {
                 self.waiting.push_back(piece);
             } else {
                 self.finish(piece, completion.status(), &mut finished);
@@ -186,12 +186,12 @@ impl DriveQueue {
     /// Whether the drive has kept a command for too long.
     pub fn is_overdue(&mut self) -> bool {
         let now = Instant::now();
-        if now < self.next_tick {
+        if now < self.next_timeout_check {
             return false;
         }
-        self.next_tick = now + TICK;
+        self.next_timeout_check = now + TIMEOUT_CHECK_INTERVAL;
         // This process may have been stopped since it last looked at the ring.
-        !self.rings.as_ref().is_some_and(HostQueue::is_ready)
+        !self.rings.as_ref().is_some_and(DriveRings::is_ready)
             && self.sent.iter().any(|(_, (_, since))| now - *since > self.limits.timeout)
     }
 
@@ -215,16 +215,18 @@ impl DriveQueue {
             return Some(Command::new(nvm::FLUSH, namespace));
         }
         let (lba, blocks) = (offset >> sector_shift, u32::try_from(len >> sector_shift).ok()?);
-        let ragged = (offset | len as u64).trailing_zeros() < sector_shift;
-        if ragged || blocks == 0 || lba + u64::from(blocks) > sectors {
+        let is_partial = (offset | len as u64).trailing_zeros() < sector_shift;
+        if is_partial || blocks == 0 || lba + u64::from(blocks) > sectors {
             return None;
         }
-        let at = layout(&self.limits).bytes() + cid * LIST_BYTES;
-        let (list, list_iova) = (self.memory.view().slice(at, LIST_BYTES), self.iova + at as u64);
+        let at = layout(&self.limits).bytes() + cid * PAGE;
+        let (list, list_iova) = (self.memory.view().slice(at, PAGE), self.iova + at as u64);
         if action == Action::Discard {
+            // Some drives fetch all 256 ranges, a whole page, whatever the command's count says.
+            list.zero();
             list.write(0, &[u64::from(blocks) << 32, lba]);
             let command = Command::new(nvm::DATASET_MANAGEMENT, namespace);
-            return Some(Command { dptr: [list_iova, 0], cdw11: DEALLOCATE, ..command });
+            return Some(Command { dptr: [list_iova, 0], cdw11: nvm::DEALLOCATE, ..command });
         }
 
         // The first entry may start inside a page. The others are whole pages (section 4.3).
@@ -245,23 +247,12 @@ impl DriveQueue {
     }
 }
 
-pub(super) fn layout(limits: &Limits) -> QueueLayout {
+/// Where an I/O pair's rings lie in its memory.
+pub fn layout(limits: &Limits) -> QueueLayout {
     QueueLayout::new(limits.queue_entries)
 }
 
-/// The host's end of pair `id`, whose doorbells are in `bar`.
-pub(super) fn rings(
-    layout: QueueLayout,
-    memory: &Span,
-    bar: &Span,
-    stride: u32,
-    id: u16,
-) -> HostQueue {
-    let doorbells = bar.slice(DOORBELLS as usize, bar.view().len() - DOORBELLS as usize);
-    layout.queue(memory, &doorbells, Stride(stride), id)
-}
-
-fn may_pass_next_time(completion: &Completion) -> bool {
+fn may_retry(completion: &Completion) -> bool {
     completion.status() != Status::SUCCESS && completion.status_phase & DNR == 0
 }
 

@@ -1,10 +1,5 @@
 //! The process that holds a drive.
 
-mod controller;
-mod drive;
-mod ublk;
-mod vfio;
-
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
@@ -14,13 +9,14 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use byway_media::pci::protocol::{RUN_DIR, socket_path};
+use byway_media::pci::queue::MAX_TRANSFER;
 use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
 use libublk::io::UblkDev;
 use libublk::{UblkFlags, sys};
 
-use self::drive::Drive;
-use super::protocol::{RUN_DIR, socket_path};
-use super::queue::MAX_TRANSFER;
+use crate::drive::Drive;
+use crate::ublk;
 
 /// The target's name in `ublk list`.
 const TARGET: &str = "byway";
@@ -92,10 +88,12 @@ impl Holder {
 
     /// Waits until the device is no longer mounted, removes it, and shuts the drive down.
     pub fn stop(self) -> io::Result<()> {
-        let claim = || File::options().read(true).custom_flags(libc::O_EXCL).open(&self.device);
-        let in_use = || claim().is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy);
+        let open_exclusively =
+            || File::options().read(true).custom_flags(libc::O_EXCL).open(&self.device);
+        let in_use =
+            || open_exclusively().is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy);
         if in_use() {
-            // Whoever asked may not wait that long.
+            // Whoever sent SIGTERM may send SIGKILL before the unmount.
             rustix::fs::sync();
         }
         while in_use() {

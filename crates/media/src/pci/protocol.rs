@@ -1,5 +1,7 @@
 //! What a daemon asks of a drive's holder, over a socket that only root can reach.
 
+#![allow(missing_docs, reason = "the fields are named for what they hold")]
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -9,18 +11,18 @@ use serde::{Deserialize, Serialize};
 /// Where holders keep their sockets and logs.
 pub const RUN_DIR: &str = "/run/byway-drives";
 /// A holder outlives upgrades of the daemon, so the two may differ.
-pub(super) const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 /// The size of the largest message.
-pub(super) const LIMIT: usize = 4096;
+pub const MAX_MESSAGE: usize = 4096;
 
 /// The socket of the holder that serves a block device.
-pub(super) fn socket_path(device: Dev) -> PathBuf {
+pub fn socket_path(device: Dev) -> PathBuf {
     Path::new(RUN_DIR).join(format!("{}:{}.sock", major(device), minor(device)))
 }
 
 /// What a user of the drive must know of it.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
-pub(super) struct Limits {
+pub struct Limits {
     pub namespace: u32,
     pub sectors: u64,
     pub sector_shift: u32,
@@ -38,8 +40,8 @@ pub(super) struct Limits {
 
 /// Each request names the `T` of its reply, a `Result<T, String>`.
 #[derive(Debug, Deserialize, Serialize)]
-pub(super) enum Request {
-    /// Gives [`Limits`], with descriptors for the VFIO device and the board.
+pub enum Request {
+    /// Gives [`Limits`], with descriptors for the VFIO device and the status page.
     Hello { version: u32 },
     /// Lets the drive use part of the attached descriptor. Gives its IOVA.
     Map { offset: u64, len: usize },

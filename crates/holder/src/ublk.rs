@@ -1,21 +1,22 @@
 //! Serves the kernel's block device from the drive. One thread does this and answers the daemon,
 //! so nothing can come between the fence and the requests that it guards.
 
-#![allow(unsafe_code, reason = "gives ublk's buffers to the drive")]
+#![allow(unsafe_code, reason = "borrows the descriptor of libublk's ring")]
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixListener;
 
+use byway_media::pci::protocol::Limits;
+use byway_media::pci::queue::{Action, MAX_TRANSFER, TIMEOUT_CHECK_INTERVAL, Transfer};
+use byway_nvme::memory::{SharedMemory, Span};
 use byway_nvme::spec::Status;
-use libublk::helpers::IoBuf;
 use libublk::io::{UblkDev, UblkIOCtx, UblkQueue, with_task_io_ring};
-use libublk::{BufDesc, BufDescList, UblkError, UblkIORes, sys};
+use libublk::{BufDesc, UblkError, UblkIORes, sys};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::drive::Drive;
-use crate::pci::protocol::Limits;
-use crate::pci::queue::{Action, TICK, Transfer};
+use crate::Function;
+use crate::drive::Drive;
 
 /// The most that one discard covers, in 512-byte sectors.
 const MAX_DISCARD: u32 = 1 << 21;
@@ -37,29 +38,37 @@ pub(super) fn describe(device: &mut UblkDev, limits: &Limits) {
 /// The device's one queue.
 pub(super) struct Disk<'a> {
     queue: UblkQueue<'a>,
-    buffers: &'static [IoBuf<u8>],
-    iovas: Vec<u64>,
+    /// [`MAX_TRANSFER`] bytes for each tag, and their IOVA.
+    buffers: Span,
+    iova: u64,
 }
 
 impl<'a> Disk<'a> {
     /// Readies the queue, which belongs to this thread from now on.
     pub fn new(device: &'a UblkDev, drive: &mut Drive) -> io::Result<Self> {
-        let buffers: &'static Vec<_> = Box::leak(Box::new(device.alloc_queue_io_bufs()));
-        let function = &mut drive.controller.function;
-        // SAFETY: the buffers are leaked, and only their addresses are ever used.
-        let iovas = buffers.iter().map(|buffer| unsafe { function.map_buffer(buffer) });
-        let iovas = iovas.collect::<io::Result<_>>()?;
-        let queue = UblkQueue::new(0, device)
-            .and_then(|queue| {
-                queue.submit_fetch_commands_unified(BufDescList::Slices(Some(buffers)))
-            })
-            .map_err(io::Error::other)?;
-        Ok(Self { queue, buffers, iovas })
+        let queue = UblkQueue::new(0, device).map_err(io::Error::other)?;
+        // libublk's own buffers are aligned to 4 KiB, and an IOMMU maps whole pages of the host's.
+        let buffers = Span::from(SharedMemory::private(queue.get_depth() as usize * MAX_TRANSFER)?);
+        let iova = drive.controller.function.map(buffers.clone())?;
+        // The kernel may copy a request into them for as long as this thread lives.
+        std::mem::forget(buffers.clone());
+        let disk = Self { queue, buffers, iova };
+        for tag in disk.queue.tags() {
+            // `serve` reads the completion from the ring, so the future is not needed.
+            #[allow(deprecated, reason = "its successor needs an executor")]
+            drop(disk.queue.submit_io_cmd(tag, sys::UBLK_U_IO_FETCH_REQ, disk.buffer(tag), -1));
+        }
+        device.notify_buffer_registration_complete(false);
+        Ok(disk)
+    }
+
+    fn buffer(&self, tag: u16) -> *mut u8 {
+        self.buffers.view().slice(usize::from(tag) * MAX_TRANSFER, MAX_TRANSFER).as_ptr()
     }
 
     /// Runs until the kernel removes the device.
     pub fn serve(&self, drive: &mut Drive, listener: &UnixListener) -> io::Result<()> {
-        let mut fetched = Vec::with_capacity(self.buffers.len());
+        let mut fetched = Vec::with_capacity(self.queue.get_depth() as usize);
         loop {
             drive.queue.reap(|tag, status| self.finish(tag as u16, status));
             if drive.queue.is_overdue() {
@@ -107,7 +116,12 @@ impl<'a> Disk<'a> {
             _ => return None,
         };
         let (offset, len) = (request.start_sector << 9, (request.nr_sectors as usize) << 9);
-        Some(Transfer { action, offset, len, iova: self.iovas[usize::from(tag)] })
+        Some(Transfer {
+            action,
+            offset,
+            len,
+            iova: self.iova + u64::from(tag) * MAX_TRANSFER as u64,
+        })
     }
 
     fn finish(&self, tag: u16, status: Status) {
@@ -119,7 +133,7 @@ impl<'a> Disk<'a> {
     }
 
     fn commit(&self, tag: u16, result: i32) {
-        let buffer = BufDesc::RawAddress(self.buffers[usize::from(tag)].as_ptr());
+        let buffer = BufDesc::RawAddress(self.buffer(tag));
         self.queue
             .complete_io_cmd_unified(tag, buffer, Ok(UblkIORes::Result(result)))
             .expect("a plain buffer suits this device");
@@ -128,23 +142,27 @@ impl<'a> Disk<'a> {
 
 /// Sleeps until there is work, unless there is `more` already, and answers the daemon.
 fn wait(drive: &mut Drive, listener: &UnixListener, more: bool) -> io::Result<()> {
+    drive.controller.function.unmask_interrupt()?;
     // SAFETY: the ring lasts as long as this thread.
     let ring = unsafe { BorrowedFd::borrow_raw(with_task_io_ring(|ring| ring.as_raw_fd())) };
     let interrupt = drive.controller.function.interrupt();
-    let mut fds = [ring, interrupt, drive.daemon().unwrap_or(ring), listener.as_fd()]
+    let mut fds = [ring, interrupt, drive.daemon_socket().unwrap_or(ring), listener.as_fd()]
         .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-    let tick = Timespec { tv_sec: 0, tv_nsec: if more { 0 } else { TICK.subsec_nanos().into() } };
+    let tick = Timespec {
+        tv_sec: 0,
+        tv_nsec: if more { 0 } else { TIMEOUT_CHECK_INTERVAL.subsec_nanos().into() },
+    };
     let timeout = (more || drive.queue.is_busy()).then_some(&tick);
     rustix::io::retry_on_intr(|| rustix::event::poll(&mut fds, timeout))?;
-    let [_, interrupted, asked, knocked] = fds.map(|fd| !fd.revents().is_empty());
+    let [_, interrupted, has_request, has_connection] = fds.map(|fd| !fd.revents().is_empty());
     if interrupted {
         drive.controller.function.clear_interrupt();
     }
     // A daemon's departure is seen before its successor's arrival.
-    if asked && drive.daemon().is_some() {
+    if has_request && drive.daemon_socket().is_some() {
         drive.serve_daemon();
-    } else if knocked
-        && let Err(error) = listener.accept().and_then(|(socket, _)| drive.admit(socket))
+    } else if has_connection
+        && let Err(error) = listener.accept().and_then(|(socket, _)| drive.accept(socket))
     {
         tracing::debug!(%error, "a daemon could not connect");
     }

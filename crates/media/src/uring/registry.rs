@@ -1,0 +1,114 @@
+//! The files and buffers that are registered in every poller's ring.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
+
+use byway_nvme::memory::Span;
+use io_uring::IoUring;
+use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
+use slab::Slab;
+
+use super::{PassthroughRing, Ring};
+
+/// The kernel's limits on a ring's tables.
+const MAX_BUFFERS: u32 = 1 << 14;
+const MAX_FILES: u64 = 1 << 18;
+
+#[derive(Clone, Copy, Debug)]
+enum Table {
+    Files,
+    Buffers,
+}
+
+/// The tables of all the pollers' rings, kept alike.
+pub struct Registry {
+    rings: Vec<Arc<IoUring>>,
+    /// These hold the files too, but no buffers.
+    passthrough_rings: Vec<Arc<PassthroughRing>>,
+    in_use: [Mutex<Slab<()>>; 2],
+}
+
+impl std::fmt::Debug for Registry {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("Registry").finish_non_exhaustive()
+    }
+}
+
+impl Registry {
+    /// Makes empty tables in all the rings.
+    pub fn new<'r>(
+        rings: impl Iterator<Item = &'r Ring>,
+        passthrough_rings: impl Iterator<Item = &'r Arc<PassthroughRing>>,
+    ) -> io::Result<Arc<Self>> {
+        let rings: Vec<_> = rings.map(|ring| Arc::clone(&ring.ring)).collect();
+        let files = getrlimit(Resource::Nofile).current.unwrap_or(MAX_FILES).min(MAX_FILES);
+        for ring in &rings {
+            ring.submitter().register_files_sparse(files as u32)?;
+            ring.submitter().register_buffers_sparse(MAX_BUFFERS)?;
+        }
+        let passthrough_rings: Vec<_> = passthrough_rings.cloned().collect();
+        for ring in &passthrough_rings {
+            ring.submitter().register_files_sparse(files as u32)?;
+        }
+        Ok(Arc::new(Self { rings, passthrough_rings, in_use: Default::default() }))
+    }
+
+    /// Makes every ring hold `file` open. A dead process's ring lets go only after its I/O ends.
+    pub fn file(self: &Arc<Self>, file: BorrowedFd<'_>) -> io::Result<Registration> {
+        let registration = self.reserve(Table::Files);
+        self.set_file(registration.index, file.as_raw_fd())?;
+        Ok(registration)
+    }
+
+    /// Pins `memory` in every ring, so that I/O to it need not.
+    pub fn buffer(self: &Arc<Self>, memory: &Span) -> io::Result<Registration> {
+        let registration = self.reserve(Table::Buffers);
+        self.set_buffer(registration.index, memory.view().as_ptr(), memory.view().len())?;
+        Ok(registration)
+    }
+
+    fn reserve(self: &Arc<Self>, table: Table) -> Registration {
+        let index = self.in_use[table as usize].lock().insert(()) as u32;
+        Registration { registry: Arc::clone(self), table, index }
+    }
+
+    fn set_file(&self, index: u32, fd: i32) -> io::Result<()> {
+        let plain = self.rings.iter().map(|ring| ring.submitter());
+        let mut rings = plain.chain(self.passthrough_rings.iter().map(|ring| ring.submitter()));
+        rings.try_for_each(|ring| ring.register_files_update(index, &[fd]).map(drop))
+    }
+
+    fn set_buffer(&self, index: u32, start: *mut u8, len: usize) -> io::Result<()> {
+        let buffer = [libc::iovec { iov_base: start.cast(), iov_len: len }];
+        // SAFETY: the kernel pins the pages, and touches them only for requests that name them.
+        self.rings.iter().try_for_each(|ring| unsafe {
+            ring.submitter().register_buffers_update(index, &buffer, None)
+        })
+    }
+}
+
+/// An entry in every ring's table, cleared on drop.
+#[derive(Debug)]
+pub struct Registration {
+    registry: Arc<Registry>,
+    table: Table,
+    index: u32,
+}
+
+impl Registration {
+    pub(crate) fn index(&self) -> u32 {
+        self.index
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let _ = match self.table {
+            Table::Files => self.registry.set_file(self.index, -1),
+            Table::Buffers => self.registry.set_buffer(self.index, std::ptr::null_mut(), 0),
+        };
+        self.registry.in_use[self.table as usize].lock().remove(self.index as usize);
+    }
+}
