@@ -52,7 +52,7 @@ fn files_on_disk() -> Setup {
 }
 
 /// A file to go wrong on, and a bystander with another.
-struct Scene {
+struct Fixture {
     /// What the file should hold.
     model: Vec<u8>,
     path: PathBuf,
@@ -63,14 +63,14 @@ struct Scene {
     rig: Rig,
 }
 
-impl Scene {
+impl Fixture {
     fn new(setup: Setup) -> Result<Self> {
         let (rig, model) = (Rig::on(setup.volume)?, bytes(1, SIZE));
         let path = rig.volume.file("subject", &model)?;
         let bystander = rig.direct(&rig.volume.file("bystander", &bytes(2, MIB))?)?;
         let disk = setup.is_disk.then(|| ServedDisk::start(&rig.daemon, &path, &[])).transpose()?;
-        let scene = Self { model, path, disk, controls: Vec::new(), bystander, rig };
-        scene.check_bystander().map(|()| scene)
+        let fixture = Self { model, path, disk, controls: Vec::new(), bystander, rig };
+        fixture.check_bystander().map(|()| fixture)
     }
 
     /// A new host with the file, and its first queue pair.

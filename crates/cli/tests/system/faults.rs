@@ -22,7 +22,7 @@ tests![
 ];
 
 const LEN: u64 = 64 * KIB;
-const DOOMED: u8 = 0x66;
+const FAILING_BYTE: u8 = 0x66;
 const EIO: Outcome = Err(libc::EIO);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,7 +35,7 @@ enum Failure {
 
 /// What may happen between a failure and the syncs that must report it.
 #[derive(Clone, Copy, Debug)]
-enum Interlude {
+enum Event {
     Overwrite,
     Clone,
     OutsiderSyncs,
@@ -45,14 +45,14 @@ enum Interlude {
     RestartTheDaemon,
 }
 
-struct Bench {
+struct Fixture {
     clients: [Client; 2],
     rig: Rig,
     recorder: Recorder,
     path: PathBuf,
 }
 
-impl Bench {
+impl Fixture {
     /// Two clients, each with `data` open and direct in slot 0.
     fn new(spec: &Spec, data: &[u8]) -> Result<Self> {
         let recorder = Recorder::start(spec.clone())?;
@@ -67,14 +67,14 @@ impl Bench {
 
     fn fail(&mut self, failure: Failure, offset: u64, len: u64) -> Result<()> {
         let writer = &mut self.clients[0];
-        let write = Op::Mark { offset, len, marker: DOOMED };
+        let write = Op::Mark { offset, len, marker: FAILING_BYTE };
         // A failed journal commit would shut the file system down, so leave it nothing to commit.
         writer.apply(0, write_other(offset))?;
         writer.apply(0, Op::SyncAll)?;
         rustix::fs::syncfs(File::open(self.rig.volume.dir())?)?;
         let (outcome, _outsider) = match failure {
             Failure::DirectWrite => {
-                self.recorder.inject(Fault::FailWrites { marker: DOOMED })?;
+                self.recorder.inject(Fault::FailWrites { marker: FAILING_BYTE })?;
                 let relayed = self.rig.rt.status()?.kernel_ops;
                 let mut written = writer.try_apply(0, write)?;
                 // Where the kernel refuses writes to a mounted device, it may have been cached.
@@ -90,7 +90,7 @@ impl Bench {
             }
             Failure::Writeback => {
                 let outsider = File::open(&self.path)?;
-                self.recorder.inject(Fault::FailWrites { marker: DOOMED })?;
+                self.recorder.inject(Fault::FailWrites { marker: FAILING_BYTE })?;
                 let written = writer.try_apply(0, write)?;
                 (written.and(writer.try_apply(0, Op::SyncData)?), Some(outsider))
             }
@@ -100,15 +100,15 @@ impl Bench {
         Ok(())
     }
 
-    fn pass(&mut self, interlude: Interlude) -> Result<()> {
-        match interlude {
-            Interlude::Overwrite => drop(self.clients[1].try_apply(0, write_other(0))?),
-            Interlude::Clone => drop(self.clients[1].apply(0, Op::Clone)?),
-            Interlude::LeaveTheDaemon => drop(self.clients[1].try_apply(0, Op::Touch)?),
-            Interlude::RestartTheDaemon => self.rig.daemon.restart()?,
-            Interlude::OutsiderSyncs => drop(File::open(&self.path)?.sync_all()),
-            Interlude::ReturnToDirect => drop(self.clients[1].apply(0, Op::IsDirect)?),
-            Interlude::AnotherClientOpens => drop(self.rig.open(&self.path)?.sync_data()),
+    fn apply(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Overwrite => drop(self.clients[1].try_apply(0, write_other(0))?),
+            Event::Clone => drop(self.clients[1].apply(0, Op::Clone)?),
+            Event::LeaveTheDaemon => drop(self.clients[1].try_apply(0, Op::Touch)?),
+            Event::RestartTheDaemon => self.rig.daemon.restart()?,
+            Event::OutsiderSyncs => drop(File::open(&self.path)?.sync_all()),
+            Event::ReturnToDirect => drop(self.clients[1].apply(0, Op::IsDirect)?),
+            Event::AnotherClientOpens => drop(self.rig.open(&self.path)?.sync_data()),
         }
         Ok(())
     }
@@ -119,9 +119,9 @@ fn write_other(offset: u64) -> Op {
 }
 
 fn a_lost_write_fails_every_sync_until_reopened(spec: Spec) -> Result<()> {
-    use Interlude::*;
+    use Event::*;
     let failure = select(&[Failure::DirectWrite, Failure::Flush, Failure::Writeback][..]);
-    let interludes = select(
+    let events = select(
         &[
             Overwrite,
             Clone,
@@ -133,19 +133,19 @@ fn a_lost_write_fails_every_sync_until_reopened(spec: Spec) -> Result<()> {
         ][..],
     );
     let range = (near_edges(LEN / 2), 1024..LEN / 4);
-    let strategy = (failure, range, vec(interludes, 0..4), any::<bool>());
-    check(24, strategy, |(failure, (offset, len), interludes, restart)| {
-        let mut bench = Bench::new(&spec, &bytes(0, LEN))?;
-        let bystander = bench.rig.direct(&bench.rig.volume.file("other", &bytes(1, LEN))?)?;
-        bench.fail(failure, offset, len)?;
-        for interlude in interludes {
-            bench.pass(interlude)?;
+    let strategy = (failure, range, vec(events, 0..4), any::<bool>());
+    check(24, strategy, |(failure, (offset, len), events, restart)| {
+        let mut fixture = Fixture::new(&spec, &bytes(0, LEN))?;
+        let bystander = fixture.rig.direct(&fixture.rig.volume.file("other", &bytes(1, LEN))?)?;
+        fixture.fail(failure, offset, len)?;
+        for event in events {
+            fixture.apply(event)?;
         }
         for (round, op) in [Op::SyncData, Op::SyncAll, Op::SyncData].into_iter().enumerate() {
             if round == 2 && restart {
-                bench.rig.daemon.restart()?;
+                fixture.rig.daemon.restart()?;
             }
-            for (who, client) in bench.clients.iter_mut().enumerate() {
+            for (who, client) in fixture.clients.iter_mut().enumerate() {
                 let outcome = client.try_apply(0, op.clone())?;
                 ensure!(outcome == EIO, "sync {round} of client {who}: {outcome:?}");
             }
@@ -154,8 +154,8 @@ fn a_lost_write_fails_every_sync_until_reopened(spec: Spec) -> Result<()> {
             bystander.sync_data().context("a file that lost nothing")?;
         }
         let data = bytes(2, LEN);
-        let client = &mut bench.clients[0];
-        client.open(0, &bench.path, Flags::BOTH)?;
+        let client = &mut fixture.clients[0];
+        client.open(0, &fixture.path, Flags::BOTH)?;
         client.apply(0, Op::WriteAt { offset: 0, fill: Fill { seed: 2, len: LEN } })?;
         client.apply(0, Op::SyncData).context("after reopening")?;
         same(&client.read_all(0)?, &data)
@@ -173,21 +173,21 @@ fn without_the_daemon() -> bool {
 /// Once one description has reported an error, the kernel hides it from those opened later. A change
 /// of route opens one.
 fn an_error_that_an_outsider_took_still_reaches_the_writer(daemon_runs: bool) -> Result<()> {
-    let mut bench = Bench::new(&ext4_on_disk(), &bytes(0, LEN))?;
-    bench.clients[1].close(0)?;
-    let (writer, outsider) = (&mut bench.clients[0], File::open(&bench.path)?);
+    let mut fixture = Fixture::new(&ext4_on_disk(), &bytes(0, LEN))?;
+    fixture.clients[1].close(0)?;
+    let (writer, outsider) = (&mut fixture.clients[0], File::open(&fixture.path)?);
     if !daemon_runs {
-        bench.rig.daemon.kill()?;
+        fixture.rig.daemon.kill()?;
     }
-    bench.recorder.inject(Fault::FailWrites { marker: DOOMED })?;
-    writer.apply(0, Op::Mark { offset: 0, len: 4096, marker: DOOMED })?;
+    fixture.recorder.inject(Fault::FailWrites { marker: FAILING_BYTE })?;
+    writer.apply(0, Op::Mark { offset: 0, len: 4096, marker: FAILING_BYTE })?;
     ensure!(outsider.sync_all().is_err());
-    bench.recorder.heal()?;
+    fixture.recorder.heal()?;
     drop(outsider);
     if daemon_runs {
         writer.try_apply(0, Op::Touch)?.ok();
     } else {
-        bench.rig.daemon.start()?;
+        fixture.rig.daemon.start()?;
     }
     writer.await_direct(0)?;
     ensure!(writer.try_apply(0, Op::SyncData)? == EIO);
@@ -197,15 +197,15 @@ fn an_error_that_an_outsider_took_still_reaches_the_writer(daemon_runs: bool) ->
 fn a_failed_read_is_an_error_and_never_data(spec: Spec) -> Result<()> {
     let bad = 16 * KIB..20 * KIB;
     let mut data = bytes(0, LEN);
-    patch(&mut data, bad.start, &[DOOMED; 4096]);
-    let mut bench = Bench::new(&spec, &data)?;
+    patch(&mut data, bad.start, &[FAILING_BYTE; 4096]);
+    let mut fixture = Fixture::new(&spec, &data)?;
     check(200, (0..2_usize, near_edges(LEN / 2), 1..LEN / 4), |(who, offset, len)| {
         let read = Op::ReadAt { offset, len };
         let expected = &data[offset as usize..][..len as usize];
         let is_hit = offset < bad.end && bad.start < offset + len;
-        bench.recorder.inject(Fault::FailReads { marker: DOOMED })?;
+        fixture.recorder.inject(Fault::FailReads { marker: FAILING_BYTE })?;
         for _retry in 0..2 {
-            match bench.clients[who].try_apply(0, read.clone())? {
+            match fixture.clients[who].try_apply(0, read.clone())? {
                 // As with the kernel, the bytes before the bad block may come back alone.
                 Ok(Reply::Data(got)) if is_hit => {
                     ensure!(!got.is_empty() && offset + got.len() as u64 <= bad.start, "no error");
@@ -215,9 +215,9 @@ fn a_failed_read_is_an_error_and_never_data(spec: Spec) -> Result<()> {
                 outcome => ensure!(is_hit && outcome == EIO, "{outcome:?}"),
             }
         }
-        bench.recorder.heal()?;
-        ensure!(bench.clients[who].apply(0, read)? == Reply::Data(expected.into()));
+        fixture.recorder.heal()?;
+        ensure!(fixture.clients[who].apply(0, read)? == Reply::Data(expected.into()));
         Ok(())
     })?;
-    bench.clients[0].apply(0, Op::SyncData).map(drop).context("a failed read loses nothing")
+    fixture.clients[0].apply(0, Op::SyncData).map(drop).context("a failed read loses nothing")
 }

@@ -28,8 +28,8 @@ tests![
 const BLOCKS: u64 = SIZE / 512;
 
 fn bad_commands_fail_alone(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, mut pair) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, mut pair) = fixture.connect()?;
     let page = host.allocate(4096)?;
     let write = Command { dptr: [iova(&page), 0], ..host.blocks(nvm::WRITE, 0, 8) };
     let past_the_end = Command { dptr: write.dptr, ..host.blocks(nvm::READ, BLOCKS - 1, 2) };
@@ -62,17 +62,17 @@ fn bad_commands_fail_alone(setup: Setup) -> Result<()> {
     let mut got = got.collect::<Result<Vec<_>>>()?;
     got.sort_by_key(|(cid, _)| *cid);
     assert_eq!(got, due);
-    scene.finish_with(host, pair)
+    fixture.finish_with(host, pair)
 }
 
 fn transfers_have_a_limit(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, mut pair) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, mut pair) = fixture.connect()?;
     assert_eq!(4096 << host.identify(1, 0)?[77], MAX_TRANSFER);
     let data = bytes(3, MAX_TRANSFER as u64);
     host.write(&mut pair, 512, &data)?;
-    patch(&mut scene.model, 512, &data);
-    same(&host.read(&mut pair, 0, MAX_TRANSFER)?, &scene.model[..MAX_TRANSFER])?;
+    patch(&mut fixture.model, 512, &data);
+    same(&host.read(&mut pair, 0, MAX_TRANSFER)?, &fixture.model[..MAX_TRANSFER])?;
     let buffer = host.allocate(32 << 20)?;
     for opcode in [nvm::READ, nvm::WRITE] {
         for blocks in [MAX_TRANSFER as u32 / 512 + 1, 0x1_0000] {
@@ -83,13 +83,13 @@ fn transfers_have_a_limit(setup: Setup) -> Result<()> {
     // Write Zeroes moves no data, and so has no such limit.
     let zeroes = host.blocks(nvm::WRITE_ZEROES, 3, MAX_TRANSFER as u32 / 512 + 1);
     host.expect(&mut pair, zeroes, Status::SUCCESS)?;
-    patch(&mut scene.model, 3 * 512, &vec![0; MAX_TRANSFER + 512]);
-    scene.finish_with(host, pair)
+    patch(&mut fixture.model, 3 * 512, &vec![0; MAX_TRANSFER + 512]);
+    fixture.finish_with(host, pair)
 }
 
 fn random_commands_stay_inside(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, mut pair) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, mut pair) = fixture.connect()?;
     let (memory, mut random) = (host.allocate(1 << 16)?, fastrand::Rng::with_seed(7));
     for _ in 0..600 {
         let opcode = [0, 1, 2, 8, 9, random.u8(..0x80)][random.usize(..6)];
@@ -104,8 +104,8 @@ fn random_commands_stay_inside(setup: Setup) -> Result<()> {
         host.call(&mut pair, command)?;
     }
     drop(host);
-    scene.model = stored(&scene.path)?;
-    scene.finish()
+    fixture.model = stored(&fixture.path)?;
+    fixture.finish()
 }
 
 /// Sends every command that reads or changes a file at `handle`, and at the raw `blocks`.
@@ -134,11 +134,11 @@ const CHANGES: [u8; 5] = [
 ];
 
 fn foreign_raw_and_closed_addresses_are_refused(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (owner, owner_pair) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (owner, owner_pair) = fixture.connect()?;
     let theirs = owner.file.context("no file")?;
-    let own = scene.rig.volume.file("own", &bytes(4, MIB))?;
-    let mut host = scene.client(File::options().read(true).write(true).open(&own)?)?;
+    let own = fixture.rig.volume.file("own", &bytes(4, MIB))?;
+    let mut host = fixture.client(File::options().read(true).write(true).open(&own)?)?;
     let (mut pair, ours) = (host.pair(1, 8)?, host.file.context("no file")?);
     same(&host.read(&mut pair, 0, 512)?, &bytes(4, 512))?;
 
@@ -146,21 +146,21 @@ fn foreign_raw_and_closed_addresses_are_refused(setup: Setup) -> Result<()> {
     // One block in each MiB of the volume, so that some lie in each file.
     let raw: Vec<u64> = (0..64).map(|mib| mib * 2048).collect();
     refuse_all(&mut host, &mut pair, Handle { window: vendor::WindowId(0), ..ours }, &raw)?;
-    scene.controls[1].ask(&Request::Close(ours.window), &[])?;
+    fixture.controls[1].ask(&Request::Close(ours.window), &[])?;
     // The closed window must not come back to life as the next file that is opened.
-    scene.controls[1].open(File::options().read(true).write(true).open(&own)?)?;
+    fixture.controls[1].open(File::options().read(true).write(true).open(&own)?)?;
     refuse_all(&mut host, &mut pair, ours, &[ours.window.vba(0)])?;
     drop(host);
     same(&stored(&own)?, &bytes(4, MIB))?;
-    scene.finish_with(owner, owner_pair)
+    fixture.finish_with(owner, owner_pair)
 }
 
 fn a_read_only_open_is_never_written(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
+    let mut fixture = Fixture::new(setup)?;
     // Another client makes the file's table writable.
-    let (mut writer, mut writer_pair) = scene.connect()?;
-    let mut host = scene.client(File::open(&scene.path)?)?;
-    writer.write(&mut writer_pair, 0, &scene.model[..512])?;
+    let (mut writer, mut writer_pair) = fixture.connect()?;
+    let mut host = fixture.client(File::open(&fixture.path)?)?;
+    writer.write(&mut writer_pair, 0, &fixture.model[..512])?;
     let (mut pair, handle) = (host.pair(1, 8)?, host.file.context("no file")?);
     let page = host.allocate(8192)?;
     let standard = [nvm::WRITE, nvm::WRITE_ZEROES].map(|opcode| host.blocks(opcode, 0, 1));
@@ -169,14 +169,15 @@ fn a_read_only_open_is_never_written(setup: Setup) -> Result<()> {
         host.expect(&mut pair, command, Status::ACCESS_DENIED)?;
     }
     drop(writer);
-    scene.finish_with(host, pair)
+    fixture.finish_with(host, pair)
 }
 
 fn a_read_only_open_makes_no_writable_disk(setup: Setup) -> Result<()> {
-    let scene = Scene::new(setup)?;
-    let control = Control::connect(scene.rig.daemon.socket())?;
-    let reader = control.open(File::open(&scene.path)?)?.window;
-    let appender = control.open(File::options().read(true).append(true).open(&scene.path)?)?.window;
+    let fixture = Fixture::new(setup)?;
+    let control = Control::connect(fixture.rig.daemon.socket())?;
+    let reader = control.open(File::open(&fixture.path)?)?.window;
+    let appender =
+        control.open(File::options().read(true).append(true).open(&fixture.path)?)?.window;
     let ((ours, theirs), pipe) = (UnixStream::pair()?, std::io::pipe()?);
     let (writable, stranger) = (Shape::new(SIZE), vendor::WindowId(1));
     let read_only = Shape { read_only: true, ..writable };
@@ -203,15 +204,15 @@ fn a_read_only_open_makes_no_writable_disk(setup: Setup) -> Result<()> {
     control.ask(&Request::Close(reader), &[])?;
     ensure!(host.state().is_err(), "the disk outlived its file");
     drop(control);
-    scene.finish()
+    fixture.finish()
 }
 
 fn a_disk_reaches_only_its_file(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, mut pair) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, mut pair) = fixture.connect()?;
     // The first few windows include the bystander's, the command's and the disk's own.
     for window in (1..8).map(vendor::WindowId) {
         refuse_all(&mut host, &mut pair, Handle { nsid: 1, window }, &[window.vba(0), BLOCKS])?;
     }
-    scene.finish_with(host, pair)
+    fixture.finish_with(host, pair)
 }

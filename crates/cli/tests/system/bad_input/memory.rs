@@ -39,8 +39,8 @@ fn prps(pages: &[u64], lists: &Span, mut slot: usize) -> [u64; 2] {
 }
 
 fn prp_lists_of_every_shape(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, mut pair) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, mut pair) = fixture.connect()?;
     let (memory, lists) = (host.allocate(515 * PAGE)?, host.allocate(6 * PAGE)?);
     let shapes = [1, 2, 3, 4, 513, 514].into_iter().flat_map(|pages| {
         [(0, 0), (512, 0), (4, 100), (3584, 510), (512, 511)].map(|(at, slot)| (pages, at, slot))
@@ -63,18 +63,18 @@ fn prp_lists_of_every_shape(setup: Setup) -> Result<()> {
         pieces.clone().for_each(|(at, to)| to.view().copy_from(&data[at..][..to.view().len()]));
         let written = held(&memory);
         host.expect(&mut pair, write, Status::SUCCESS)?;
-        patch(&mut scene.model, seed * 512, &data);
+        patch(&mut fixture.model, seed * 512, &data);
         same(&host.read(&mut pair, seed * 512, len)?, &data)?;
         pieces.for_each(|(_, piece)| piece.view().zero());
         host.expect(&mut pair, read, Status::SUCCESS)?;
         same(&held(&memory), &written).context(format!("{count} pages, {offset}, slot {slot}"))?;
     }
-    scene.finish_with(host, pair)
+    fixture.finish_with(host, pair)
 }
 
 fn bad_prp_lists_move_nothing(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, mut pair) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, mut pair) = fixture.connect()?;
     let (page, list) = (iova(&host.allocate(PAGE)?), host.allocate(PAGE)?);
     let (start, last) = (iova(&list), iova(&list) + 4088);
     let write = host.blocks(nvm::WRITE, 0, 4 * 8);
@@ -99,18 +99,18 @@ fn bad_prp_lists_move_nothing(setup: Setup) -> Result<()> {
     list.view().write(0, &[start; 512]);
     let endless = Command { dptr: [start, start], ..host.blocks(nvm::WRITE, 0, 8192) };
     host.expect(&mut pair, endless, Status::SUCCESS)?;
-    patch(&mut scene.model, 0, &held(&list).repeat(1024));
+    patch(&mut fixture.model, 0, &held(&list).repeat(1024));
     // Reading overwrites the list under the walk.
     host.call(
         &mut pair,
         Command { opcode: nvm::READ, ..endless.with_start(endless.start() + 8192) },
     )?;
-    scene.finish_with(host, pair)
+    fixture.finish_with(host, pair)
 }
 
 /// Memory whose size is not sealed, mapped for the device alone at `at`.
-fn fragile(host: &mut Host, at: u64, size: u64, flags: u32) -> Result<std::os::fd::OwnedFd> {
-    let fd = rustix::fs::memfd_create("fragile", MemfdFlags::CLOEXEC)?;
+fn map_unsealed(host: &mut Host, at: u64, size: u64, flags: u32) -> Result<std::os::fd::OwnedFd> {
+    let fd = rustix::fs::memfd_create("unsealed", MemfdFlags::CLOEXEC)?;
     rustix::fs::ftruncate(&fd, size)?;
     let map = wire::DmaMap { argsz: 32, flags, offset: 0, iova: at, size };
     host.link.call(wire::DMA_MAP, map.as_bytes(), &[fd.as_fd()])?;
@@ -127,11 +127,11 @@ fn either_way(completion: Completion) -> Result<()> {
 }
 
 fn memory_that_goes_away_fails_its_host_alone(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, mut pair) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, mut pair) = fixture.connect()?;
     let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
     for (round, at) in (0..12).zip((1 << 30..).step_by(1 << 30)) {
-        let fd = fragile(&mut host, at, 4 * MIB, BOTH_WAYS)?;
+        let fd = map_unsealed(&mut host, at, 4 * MIB, BOTH_WAYS)?;
         let read = host.blocks(nvm::READ, 0, 2048);
         for slot in 0..32 {
             pair.push(read.with_buffer(at + slot % 4 * MIB, MIB as u32));
@@ -164,26 +164,26 @@ fn memory_that_goes_away_fails_its_host_alone(setup: Setup) -> Result<()> {
     }
 
     let (at, write) = (1 << 40, host.blocks(nvm::WRITE, 0, 8));
-    rustix::fs::ftruncate(fragile(&mut host, at, MIB, BOTH_WAYS)?, 0)?;
+    rustix::fs::ftruncate(map_unsealed(&mut host, at, MIB, BOTH_WAYS)?, 0)?;
     either_way(host.call(&mut pair, write.with_buffer(at, 4096))?)?;
     // What that write covers is now undefined, so write it again.
-    host.write(&mut pair, 0, &scene.model[..4096])?;
+    host.write(&mut pair, 0, &fixture.model[..4096])?;
     // The device keeps to the direction that memory was mapped for.
     for (at, flags, opcode) in
         [(2 << 40, wire::DMA_READ, nvm::READ), (3 << 40, wire::DMA_WRITE, nvm::WRITE)]
     {
-        fragile(&mut host, at, MIB, flags)?;
+        map_unsealed(&mut host, at, MIB, flags)?;
         let command = Command { opcode, ..write.with_buffer(at, 4096) };
         host.expect(&mut pair, command, Status::DATA_TRANSFER_ERROR)?;
     }
-    scene.finish_with(host, pair)
+    fixture.finish_with(host, pair)
 }
 
 fn rings_that_go_away_fail_their_host_alone(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, pair) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, pair) = fixture.connect()?;
     for (id, at) in [(2, 1 << 30), (3, 2 << 30)] {
-        let fd = fragile(&mut host, at, MIB, BOTH_WAYS)?;
+        let fd = map_unsealed(&mut host, at, MIB, BOTH_WAYS)?;
         host.admin(Command::create_cq(id, 64, at, None), Status::SUCCESS)?;
         host.admin(Command::create_sq(id, 64, at + 4096, id), Status::SUCCESS)?;
         if id == 3 {
@@ -196,5 +196,5 @@ fn rings_that_go_away_fail_their_host_alone(setup: Setup) -> Result<()> {
         host.ring_sq(id, 10)?;
         eventually("the lost commands fail", || Ok(errors(&mut host)? == before + 10))?;
     }
-    scene.finish_with(host, pair)
+    fixture.finish_with(host, pair)
 }

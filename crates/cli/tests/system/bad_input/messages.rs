@@ -18,8 +18,8 @@ on_every_controller![
 ];
 
 fn bad_messages_get_errors(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, pair) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, pair) = fixture.connect()?;
     let (taken, (_, memfd)) = (iova(&host.allocate(8192)?), SharedMemory::create("m", 8192)?);
     let (pipe, file) = (std::io::pipe()?.0, File::open(std::env::current_exe()?)?);
     let map = DmaMap { argsz: 32, flags: 3, offset: 0, iova: 1 << 30, size: 8192 };
@@ -85,27 +85,27 @@ fn bad_messages_get_errors(setup: Setup) -> Result<()> {
     ] {
         refuse(wire::DEVICE_SET_IRQS, irqs.as_bytes(), &[])?;
     }
-    scene.finish_with(host, pair)
+    fixture.finish_with(host, pair)
 }
 
 fn a_broken_frame_ends_its_connection(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
+    let mut fixture = Fixture::new(setup)?;
     for size in [0, 15, 1 << 20, u32::MAX] {
-        let (host, _) = scene.connect()?;
+        let (host, _) = fixture.connect()?;
         let mut socket = host.link.socket();
         socket.write_all(
             Header { size, command: wire::REGION_READ, ..Header::default() }.as_bytes(),
         )?;
         assert_eq!(socket.read(&mut [0; 16])?, 0);
     }
-    scene.finish()
+    fixture.finish()
 }
 
 fn a_host_that_stalls_or_vanishes_holds_nobody_up(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
+    let mut fixture = Fixture::new(setup)?;
     let header = Header { size: 16, command: wire::DEVICE_GET_INFO, ..Header::default() };
     for stall in 0..3 {
-        let (mut host, mut pair) = scene.connect()?;
+        let (mut host, mut pair) = fixture.connect()?;
         // An eventfd that is full and blocking would hang a device that wrote to it.
         let interrupt = host.interrupt(1)?;
         rustix::io::write(&interrupt, &(u64::MAX - 1).to_ne_bytes())?;
@@ -123,7 +123,7 @@ fn a_host_that_stalls_or_vanishes_holds_nobody_up(setup: Setup) -> Result<()> {
                 while socket.write(header.as_bytes()).is_ok() {}
             }
         }
-        scene.check_bystander()?;
+        fixture.check_bystander()?;
     }
-    scene.finish()
+    fixture.finish()
 }

@@ -22,23 +22,23 @@ on_every_controller![
 const PAUSE: Duration = Duration::from_millis(60);
 
 fn the_smallest_queues_wrap(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, _) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, _) = fixture.connect()?;
     let (mut pair, page) = (host.pair(2, 2)?, host.allocate(4096)?);
     for block in 0..301 {
         let read = Command { dptr: [iova(&page), 0], ..host.blocks(nvm::READ, block, 1) };
         let done = host.call(&mut pair, read)?;
         assert_eq!((done.status(), u32::from(done.sq_head)), (Status::SUCCESS, pair.tail()));
-        same(&held(&page)[..512], &scene.model[block as usize * 512..][..512])?;
+        same(&held(&page)[..512], &fixture.model[block as usize * 512..][..512])?;
     }
     std::thread::sleep(PAUSE);
     ensure!(pair.pop().is_none(), "a completion too many");
-    scene.finish_with(host, pair)
+    fixture.finish_with(host, pair)
 }
 
 fn a_full_completion_queue_holds_commands_back(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, _) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, _) = fixture.connect()?;
     let (mut pair, interrupt) = (host.pair(2, 4)?, host.interrupt(2)?);
     let page = host.allocate(4096)?;
     let read = Command { dptr: [iova(&page), 0], ..host.blocks(nvm::READ, 0, 8) };
@@ -52,7 +52,7 @@ fn a_full_completion_queue_holds_commands_back(setup: Setup) -> Result<()> {
     for head in 1..=3 {
         std::thread::sleep(PAUSE);
         ensure!(pair.pop().is_none(), "a completion with no room for it");
-        scene.check_bystander()?;
+        fixture.check_bystander()?;
         let _ = rustix::io::read(&interrupt, &mut [0; 8]);
         host.ring_cq(pair.id, head)?;
         await_interrupt(&interrupt)?;
@@ -61,12 +61,12 @@ fn a_full_completion_queue_holds_commands_back(setup: Setup) -> Result<()> {
     cids.sort();
     assert_eq!(cids, [1, 2, 3, 4, 5, 6]);
     host.ring_cq(pair.id, pair.head())?;
-    scene.finish_with(host, pair)
+    fixture.finish_with(host, pair)
 }
 
 fn a_bad_doorbell_stops_its_queue_alone(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, mut good) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, mut good) = fixture.connect()?;
     let flush = host.blocks(nvm::FLUSH, 0, 1);
     for (is_completion, value) in [(false, 2), (false, u32::MAX), (true, 2), (true, u32::MAX)] {
         let mut pair = host.pair(2, 2)?;
@@ -94,16 +94,16 @@ fn a_bad_doorbell_stops_its_queue_alone(setup: Setup) -> Result<()> {
             host.admin(Command { cdw10: 2, ..Command::new(opcode, 0) }, Status::SUCCESS)?;
         }
     }
-    scene.finish_with(host, good)
+    fixture.finish_with(host, good)
 }
 
 fn a_broken_admin_queue_is_mended_by_a_reset(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, _) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, _) = fixture.connect()?;
     for value in [16, u32::MAX] {
         host.ring_sq(0, value)?;
         eventually("the controller fails", || Ok(host.state()? == CSTS_READY | CSTS_FATAL))?;
-        scene.check_bystander()?;
+        fixture.check_bystander()?;
         host.configure(0)?;
         assert_eq!(host.state()?, 0);
         // Doorbells mean nothing while it is disabled.
@@ -124,12 +124,12 @@ fn a_broken_admin_queue_is_mended_by_a_reset(setup: Setup) -> Result<()> {
     host.configure(0)?;
     host.enable()?;
     let pair = host.pair(1, 8)?;
-    scene.finish_with(host, pair)
+    fixture.finish_with(host, pair)
 }
 
 fn bad_queues_are_not_made(setup: Setup) -> Result<()> {
-    let mut scene = Scene::new(setup)?;
-    let (mut host, pair) = scene.connect()?;
+    let mut fixture = Fixture::new(setup)?;
+    let (mut host, pair) = fixture.connect()?;
     let at = iova(&host.allocate(4096)?);
     let (cq, sq) = (Command::create_cq, Command::create_sq);
     let delete = |opcode, cdw10| Command { cdw10, ..Command::new(opcode, 0) };
@@ -157,5 +157,5 @@ fn bad_queues_are_not_made(setup: Setup) -> Result<()> {
     ] {
         host.admin(command, status)?;
     }
-    scene.finish_with(host, pair)
+    fixture.finish_with(host, pair)
 }
