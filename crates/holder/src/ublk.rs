@@ -56,7 +56,8 @@ impl<'a> Disk<'a> {
         for tag in disk.queue.tags() {
             // `serve` reads the completion from the ring, so the future is not needed.
             #[allow(deprecated, reason = "its successor needs an executor")]
-            drop(disk.queue.submit_io_cmd(tag, sys::UBLK_U_IO_FETCH_REQ, disk.buffer(tag), -1));
+            let _unused =
+                disk.queue.submit_io_cmd(tag, sys::UBLK_U_IO_FETCH_REQ, disk.buffer(tag), -1);
         }
         device.notify_buffer_registration_complete(false);
         Ok(disk)

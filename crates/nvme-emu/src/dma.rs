@@ -10,7 +10,7 @@ use byway_media::{Buffer, DmaMappings};
 use byway_nvme::memory::{HUGE_PAGE, SharedMemory, Span, View};
 use rustix::io::Errno;
 
-use crate::sigbus::Guarded;
+use crate::sigbus::RecoverableMapping;
 use crate::{Budgets, Claim, Device};
 
 /// A mapped region. Commands in flight hold the region, and its unmapping waits for them. Queues
@@ -20,7 +20,7 @@ pub type Region = DmaRegion<Arc<ClientMemory>>;
 /// The device's mapping of memory that a client sent.
 #[derive(Debug)]
 pub struct ClientMemory {
-    pub mapping: Guarded,
+    pub mapping: RecoverableMapping,
     dma_mappings: DmaMappings,
     _claims: [Claim; 2],
 }
@@ -61,7 +61,7 @@ impl ClientMemory {
         let dma_mappings =
             DmaMappings::new(&device.shared.media, fixed_buffer, fd, offset, len as usize);
         Ok(Self {
-            mapping: Guarded::new(memory).ok_or(Errno::NOMEM)?,
+            mapping: RecoverableMapping::new(memory).ok_or(Errno::NOMEM)?,
             dma_mappings,
             _claims: claims,
         })
@@ -75,7 +75,7 @@ impl ClientMemory {
         ];
         let memory = SharedMemory::join(pieces).map_err(|_| Errno::NOMEM)?;
         Ok(Self {
-            mapping: Guarded::new(memory.into()).ok_or(Errno::NOMEM)?,
+            mapping: RecoverableMapping::new(memory.into()).ok_or(Errno::NOMEM)?,
             dma_mappings: DmaMappings::default(),
             _claims: claims,
         })
@@ -87,7 +87,7 @@ impl ClientMemory {
         // The caller has charged it to the client's budget.
         let nothing = || budgets.dma_bytes.claim(0).ok_or(Errno::DQUOT);
         let memory = Arc::new(Self {
-            mapping: Guarded::new(memory.into()).ok_or(Errno::NOMEM)?,
+            mapping: RecoverableMapping::new(memory.into()).ok_or(Errno::NOMEM)?,
             dma_mappings: DmaMappings::default(),
             _claims: [nothing()?, nothing()?],
         });
@@ -106,7 +106,7 @@ fn huge_pages_around(offset: u64, len: u64, size: u64, page_size: usize) -> Opti
         .then_some(pages)
 }
 
-/// Contiguous client memory, valid under a guard.
+/// Contiguous client memory, valid under an epoch guard.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment<'g> {
     pub region: &'g Arc<Region>,
@@ -114,7 +114,7 @@ pub struct Segment<'g> {
 }
 
 impl Segment<'_> {
-    /// Keeps the memory mapped for a command that outlasts the guard.
+    /// Keeps the memory mapped for a command that outlasts the epoch guard.
     pub fn pin(self) -> PinnedSegment {
         let offset =
             self.view.as_ptr().addr() - self.region.memory.mapping.span().view().as_ptr().addr();

@@ -30,12 +30,14 @@ static IN_USE: Mutex<Slab<()>> = Mutex::new(Slab::new());
 
 /// A whole mapping that may lose its backing without harm to the process.
 #[derive(Debug)]
-pub struct Guarded {
+pub struct RecoverableMapping {
     span: Span,
     index: usize,
 }
 
-impl Guarded {
+pub use RecoverableMapping as Guarded;
+
+impl RecoverableMapping {
     /// Registers a mapping with the SIGBUS handler; `None` if its table is full.
     pub fn new(span: Span) -> Option<Self> {
         static INSTALL: Once = Once::new();
@@ -65,7 +67,7 @@ impl Guarded {
     }
 }
 
-impl Drop for Guarded {
+impl Drop for RecoverableMapping {
     fn drop(&mut self) {
         ENTRIES[self.index].start.store(0, SeqCst);
         IN_USE.lock().remove(self.index);
@@ -120,7 +122,8 @@ mod tests {
     fn a_mapping_that_starts_inside_a_page_survives_its_files_shrinking() {
         let file = rustix::fs::memfd_create("shrinks", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
         rustix::fs::ftruncate(&file, 1 << 20).unwrap();
-        let mapping = Guarded::new(SharedMemory::map(&file, 512, 4096).unwrap().into()).unwrap();
+        let mapping =
+            RecoverableMapping::new(SharedMemory::map(&file, 512, 4096).unwrap().into()).unwrap();
         mapping.span().view().write(4095, &1_u8);
         assert!(!mapping.is_lost());
         rustix::fs::ftruncate(&file, 0).unwrap();

@@ -81,7 +81,7 @@ impl Controller<'_> {
         let offsets = self.admin_doorbells();
         let Some(shadow) = &mut self.shadow else { return };
         for (offset, seen) in offsets.into_iter().zip(&mut shadow.admin) {
-            // A host that never stops changing it is caught up with at its next message.
+            // The bound keeps a host that rewrites its shadow for ever from holding this thread.
             for _ in 0..64 {
                 shadow.event_indexes.store(offset, self.doorbells.load(offset, Acquire), Release);
                 // Pairs with the host's fence: it sees the index, or we see its next value.

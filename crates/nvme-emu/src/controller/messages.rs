@@ -64,8 +64,8 @@ impl Controller<'_> {
         if theirs.major != 0 {
             return Err(Errno::NOTSUP);
         }
-        // Virtual machine monitors state their capabilities, and can all ring by message. SPDK
-        // states none, and cannot.
+        // Virtual machine monitors send JSON capabilities, and can all write doorbells by message.
+        // SPDK sends none, and must map them.
         if let (Some(disk), None) = (self.client.namespaces.shape(), &self.admin) {
             // A monitor would map the whole area into its guest, so it must hold no register.
             let may_map = disk.map_doorbells && self.doorbell_area().offset == DOORBELLS;

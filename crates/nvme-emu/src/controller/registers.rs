@@ -17,7 +17,7 @@ use crate::{FileOp, Namespaces};
 pub const VERSION: u32 = 0x0001_0400;
 /// CAP.TO: how long enabling or disabling may take, in half seconds.
 const TIMEOUT: u64 = 60;
-/// The command set, the page size and the arbitration each have one choice, which is zero.
+/// CC.CSS, CC.MPS and CC.AMS, each of which must be zero.
 const CC_UNSUPPORTED: u32 = 7 << 4 | CC_PAGE_SIZE | 7 << 11;
 
 /// The registers that the host writes.
