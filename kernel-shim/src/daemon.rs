@@ -1,7 +1,6 @@
 //! Starting and stopping the daemon, and letting clients in.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
@@ -14,20 +13,24 @@ use std::time::Duration;
 
 use byway_nvme::control::{self, Reply};
 use byway_nvme::losses::Losses;
+use byway_nvme::socket::SocketName;
 use byway_nvme_emu::{Claim, Device, Hold, OpCounts, spawn_vital};
 use parking_lot::{Condvar, Mutex};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::credentials::Credentials;
 use crate::error::Refusal;
-use crate::files::Files;
-use crate::gate::Gate;
-use crate::keeper::Keeper;
+use crate::files::{Files, start_services};
+use crate::monitor::Monitor;
+use crate::pool::{Pool, STALL};
 use crate::served::{self, ServedDir};
 use crate::session::Session;
+use crate::sys::has_event;
+use crate::sys::process::peer_pidfd;
 use crate::tenant::{Tenant, Tenants};
 use crate::watchdog::Watchdog;
-use crate::{Config, Members, Observer, StartError, chores};
+use crate::{Config, Members, Observer, StartError};
 
 /// Who is connected.
 #[derive(Debug, Default)]
@@ -45,6 +48,8 @@ pub struct Shared {
     pub tenants: Tenants,
     pub clients: Mutex<Clients>,
     pub routed: crate::session::routing::RoutedDisks,
+    /// For work that may block and belongs to no volume.
+    pub pool: Arc<Pool>,
     client_left: Condvar,
 }
 
@@ -56,8 +61,8 @@ pub struct Shared {
 pub struct Daemon {
     shared: Arc<Shared>,
     /// Each socket, and the thread that accepts on it.
-    doors: Vec<(PathBuf, Arc<UnixListener>, JoinHandle<()>)>,
-    services: Vec<JoinHandle<()>>,
+    listeners: Vec<(SocketName, Arc<UnixListener>, JoinHandle<()>)>,
+    threads: Vec<JoinHandle<()>>,
     /// Keep the guard in force for as long as a dead daemon's writes keep its leases.
     _guard_holds: Vec<Hold>,
 }
@@ -81,8 +86,8 @@ impl Daemon {
         let files = Files::new(
             Device::start(media, config.pollers, config.timing)
                 .map_err(kernel("io_uring and AIO"))?,
-            Gate::start().map_err(kernel("fanotify permission events"))?,
-            Keeper::new().map_err(kernel("inotify"))?,
+            start_services(&dirs).map_err(kernel("fanotify permission events"))?,
+            Monitor::new().map_err(kernel("inotify"))?,
             Watchdog::new().map_err(kernel("the lease watchdog"))?,
             Losses::new().map_err(kernel("shared memory"))?,
         );
@@ -97,9 +102,10 @@ impl Daemon {
             tenants,
             clients: Mutex::default(),
             routed: Mutex::default(),
+            pool: Pool::start().map_err(kernel("threads"))?,
             client_left: Condvar::new(),
         });
-        let mut daemon = Self { shared, doors: Vec::new(), services: Vec::new(), _guard_holds };
+        let mut daemon = Self { shared, listeners: Vec::new(), threads: Vec::new(), _guard_holds };
         daemon.start_threads().map_err(kernel("threads"))?;
         let device = &daemon.shared.files.device;
         let pinned = device.pin_pollers(&config.poller_cpus);
@@ -111,10 +117,10 @@ impl Daemon {
         }
         for tenant in daemon.shared.tenants.all() {
             if let Members::Socket { path, mode } = tenant.config.members.clone() {
-                daemon.open_door(path, mode, Some(tenant))?;
+                daemon.add_listener(path, mode, Some(tenant))?;
             }
         }
-        daemon.open_door(config.socket, config.socket_mode, None)?;
+        daemon.add_listener(config.socket, config.socket_mode, None)?;
         Ok(daemon)
     }
 
@@ -124,30 +130,29 @@ impl Daemon {
     }
 
     /// Listens for the clients of `tenant`, or else for those of any user.
-    fn open_door(
+    fn add_listener(
         &mut self,
         path: PathBuf,
         mode: u32,
         tenant: Option<Arc<Tenant>>,
     ) -> Result<(), StartError> {
         let listener = Arc::new(listen(&path, mode)?);
-        let (shared, door) = (Arc::clone(&self.shared), Arc::clone(&listener));
-        let acceptor = spawn_vital("byway-accept", move || shared.accept(&door, tenant.as_ref()));
-        self.doors.push((
-            path,
-            listener,
-            acceptor.map_err(|error| StartError::Kernel("threads", error))?,
-        ));
+        let name = SocketName::new(&path).map_err(|error| StartError::Socket(path, error))?;
+        let (shared, socket) = (Arc::clone(&self.shared), Arc::clone(&listener));
+        let acceptor = spawn_vital("byway-accept", move || shared.accept(&socket, tenant.as_ref()));
+        let acceptor = acceptor.map_err(|error| StartError::Kernel("threads", error))?;
+        self.listeners.push((name, listener, acceptor));
         Ok(())
     }
 
     fn start_threads(&mut self) -> io::Result<()> {
         let files = &self.shared.files;
-        self.services.push(Keeper::start(files)?);
+        self.threads.push(Monitor::start(files)?);
         let watchdog = Arc::clone(&files.watchdog);
-        self.services.push(spawn_vital("byway-watchdog", move || watchdog.run())?);
-        for files in std::iter::repeat_n(Arc::clone(files), chores::THREADS) {
-            self.services.push(spawn_vital("byway-chores", move || files.chores.run())?);
+        self.threads.push(spawn_vital("byway-watchdog", move || watchdog.run())?);
+        for services in files.services.values().cloned() {
+            let files = Arc::clone(files);
+            self.threads.push(spawn_vital("byway-volume", move || services.serve_gate(&files))?);
         }
         Ok(())
     }
@@ -155,61 +160,86 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        for (path, listener, acceptor) in self.doors.drain(..) {
-            let _ = fs::remove_file(path);
+        for (name, listener, acceptor) in self.listeners.drain(..) {
+            drop(name);
             let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
             let _ = acceptor.join();
         }
         let mut clients = self.shared.clients.lock();
-        for session in clients.sessions.values() {
-            let _ = session.socket.shutdown(Shutdown::Read);
+        while !clients.sessions.is_empty() {
+            // A client cannot carry on by itself while one of its writes may still land. Until
+            // that has ended, its other files are served here.
+            for session in clients.sessions.values().filter(|session| !session.is_stalled()) {
+                let _ = session.socket.shutdown(Shutdown::Read);
+            }
+            let is_busy = |clients: &mut Clients| !clients.sessions.is_empty();
+            self.shared.client_left.wait_while_for(&mut clients, is_busy, STALL);
         }
-        self.shared.client_left.wait_while(&mut clients, |clients| !clients.sessions.is_empty());
         drop(clients);
         let files = &self.shared.files;
-        files.chores.stop();
-        files.keeper.stop();
+        self.shared.pool.stop();
+        for services in files.services.values() {
+            services.pool.stop();
+            services.gate.stop();
+        }
+        files.monitor.stop();
         files.watchdog.stop();
-        self.services.drain(..).for_each(|thread| drop(thread.join()));
-        // A thread that is just ending may hold the gate until after the program has exited.
-        files.gate.stop();
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        // A thread that is just ending may keep a gate from being dropped before the program exits.
+        files.services.values().for_each(|services| services.gate.wait());
     }
 }
 
-/// How long a client may leave a reply unread before it is disconnected.
-const SEND_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a client may leave a reply unread, or a request unfinished, before it is disconnected.
+const SOCKET_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Shared {
     fn accept(self: &Arc<Self>, listener: &UnixListener, tenant: Option<&Arc<Tenant>>) {
+        // A descriptor to give up when there is no other, so that a client can still be told so.
+        let mut spare = None;
         loop {
-            match listener.accept() {
-                Ok((socket, _)) => self
-                    .admit(socket, tenant)
-                    .unwrap_or_else(|error| tracing::debug!("a client was not admitted: {error}")),
+            spare = spare.or_else(|| listener.try_clone().ok());
+            let _ = poll(&mut [PollFd::new(listener, PollFlags::IN)], None);
+            let accepted = listener.accept().or_else(|_| {
+                spare = None;
+                listener.accept()
+            });
+            match accepted {
+                Ok((socket, _)) => {
+                    let socket = Arc::new(socket);
+                    if let Err(refusal) = self.admit(&socket, tenant) {
+                        tracing::debug!("a client was not admitted: {refusal:?}");
+                        let _ = control::send(&socket, &Reply::from(refusal), &[]);
+                    }
+                }
                 // The listener has been shut down.
-                Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
+                Err(_) if has_event(listener, PollFlags::HUP) => return,
                 // Out of descriptors or memory, until some client leaves.
                 Err(_) => std::thread::sleep(Duration::from_millis(20)),
             }
         }
     }
 
-    fn admit(self: &Arc<Self>, socket: UnixStream, tenant: Option<&Arc<Tenant>>) -> io::Result<()> {
+    fn admit(
+        self: &Arc<Self>,
+        socket: &Arc<UnixStream>,
+        tenant: Option<&Arc<Tenant>>,
+    ) -> Result<(), Refusal> {
+        socket.set_write_timeout(Some(SOCKET_TIMEOUT))?;
+        socket.set_read_timeout(Some(SOCKET_TIMEOUT))?;
         let credentials = Credentials::of_peer(socket.as_fd())?;
         let tenant =
             tenant.map_or_else(|| self.tenants.of_user(credentials.uid.as_raw()), Arc::clone);
-        socket.set_write_timeout(Some(SEND_PATIENCE))?;
-        let mut clients = self.clients.lock();
-        let Some(claim) = tenant.connections.claim(1) else {
-            return control::send(
-                &socket,
-                &Reply::from(Refusal::over_limit(tenant.config.limits.connections, "connections")),
-                &[],
-            );
-        };
+        let limit = tenant.config.limits.connections;
+        let claim =
+            tenant.connections.claim(1).ok_or_else(|| Refusal::over_limit(limit, "connections"))?;
+        let device = &self.files.device;
+        let process = device.watch_process(peer_pidfd(socket.as_fd())?, None)?;
         let session =
-            Arc::new(Session::new(self.files.device.new_pasid(), socket, credentials, tenant));
+            Session::new(device.new_pasid(), Arc::clone(socket), credentials, process, tenant);
+        let session = Arc::new(session);
         let (shared, served) = (Arc::clone(self), Arc::clone(&session));
+        let mut clients = self.clients.lock();
         std::thread::Builder::new()
             .name("byway-client".into())
             .spawn(move || shared.serve(&served, claim))?;
@@ -217,7 +247,7 @@ impl Shared {
         Ok(())
     }
 
-    fn serve(self: Arc<Self>, session: &Session, claim: Claim) {
+    fn serve(self: Arc<Self>, session: &Arc<Session>, claim: Claim) {
         if let Ok(Err(error)) = catch_unwind(AssertUnwindSafe(|| session.serve(&self))) {
             tracing::debug!(pid = session.credentials.pid, "a client's connection ended: {error}");
         }

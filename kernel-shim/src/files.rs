@@ -11,20 +11,19 @@ use byway_nvme_emu::Device;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-use crate::chores::Chores;
 use crate::file::{Inode, OwnedFile};
-use crate::gate::Gate;
-use crate::keeper::Keeper;
-use crate::served::Volume;
+use crate::monitor::Monitor;
+use crate::served::{ServedDir, Volume};
+use crate::services::Services;
 use crate::watchdog::Watchdog;
 
 /// One [`OwnedFile`] for each inode that some client has open.
 #[derive(Debug)]
 pub struct Files {
     pub device: Device,
-    pub gate: Gate,
-    pub keeper: Keeper,
-    pub chores: Chores,
+    /// By `st_dev`, for each volume that has a medium.
+    pub services: HashMap<u64, Arc<Services>>,
+    pub monitor: Monitor,
     pub losses: Losses,
     pub watchdog: Arc<Watchdog>,
     by_inode: Mutex<HashMap<Inode, Arc<OwnedFile>>>,
@@ -33,38 +32,31 @@ pub struct Files {
 impl Files {
     pub fn new(
         device: Device,
-        gate: Gate,
-        keeper: Keeper,
+        services: HashMap<u64, Arc<Services>>,
+        monitor: Monitor,
         watchdog: Arc<Watchdog>,
         losses: Losses,
     ) -> Arc<Self> {
-        Arc::new(Self {
-            device,
-            gate,
-            keeper,
-            chores: Chores::default(),
-            losses,
-            watchdog,
-            by_inode: Mutex::default(),
-        })
+        Arc::new(Self { device, services, monitor, losses, watchdog, by_inode: Mutex::default() })
     }
 
     /// Counts one more open of the file that `path`, an `O_PATH` descriptor, names. The caller has
     /// another description of it open, so no lease is held.
     pub fn join(
         self: &Arc<Self>,
-        volume: &Arc<Volume>,
+        volume: &Volume,
         inode: Inode,
         path: BorrowedFd<'_>,
         writer: bool,
     ) -> io::Result<Arc<OwnedFile>> {
+        let services = self.services.get(&volume.device).ok_or(Errno::XDEV)?;
         loop {
             let file = {
                 let mut by_inode = self.by_inode.lock();
                 let file = match by_inode.entry(inode) {
                     Entry::Occupied(entry) => entry.into_mut(),
                     Entry::Vacant(entry) => {
-                        entry.insert(OwnedFile::new(self, volume, inode).ok_or(Errno::NFILE)?)
+                        entry.insert(OwnedFile::new(self, services, inode).ok_or(Errno::NFILE)?)
                     }
                 };
                 self.watchdog.set_armed(true);
@@ -88,7 +80,24 @@ impl Files {
         self.by_inode.lock().get(&inode).cloned()
     }
 
-    pub fn all(&self) -> Vec<Arc<OwnedFile>> {
-        self.by_inode.lock().values().cloned().collect()
+    pub fn on_device(&self, device: u64) -> Vec<Arc<OwnedFile>> {
+        self.by_inode.lock().values().filter(|file| file.inode.device == device).cloned().collect()
     }
+
+    /// Whether `pid` is the daemon or one of its gates.
+    pub fn is_own_process(&self, pid: u32) -> bool {
+        pid == std::process::id()
+            || self.services.values().any(|it| it.gate.pid.as_raw_pid() as u32 == pid)
+    }
+}
+
+/// Starts the services of each volume that has a medium.
+pub fn start_services(dirs: &[ServedDir]) -> io::Result<HashMap<u64, Arc<Services>>> {
+    let mut services = HashMap::new();
+    for dir in dirs.iter().filter(|dir| dir.volume.medium.is_ok()) {
+        if let Entry::Vacant(entry) = services.entry(dir.volume.device) {
+            entry.insert(Services::start(dir)?);
+        }
+    }
+    Ok(services)
 }

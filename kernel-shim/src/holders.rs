@@ -1,6 +1,6 @@
-//! Finds the processes that keep files on the kernel route.
+//! Finds the processes that keep files from being leased.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::Path;
 
@@ -8,10 +8,12 @@ use byway_nvme::control::{Process, Reason, Route};
 
 use crate::admit::identify;
 use crate::file::Inode;
+use crate::pool::Pool;
 
 /// Names, in each route that is waiting for another process, one process that has the file.
-pub fn name<'r>(routes: impl Iterator<Item = (Inode, &'r mut Route)>) {
-    let mut unnamed: HashMap<Inode, &mut Option<Process>> = routes
+/// Reading `/proc/PID/maps` waits for that process's page faults, so it is left to `pool`.
+pub fn name<'r>(pool: &Pool, routes: impl Iterator<Item = (Inode, &'r mut Route)>) {
+    let unnamed: HashMap<Inode, &mut Option<Process>> = routes
         .filter_map(|(inode, route)| match route {
             Route::Kernel(Reason::OpenElsewhere { process }) => Some((inode, process)),
             _ => None,
@@ -20,21 +22,29 @@ pub fn name<'r>(routes: impl Iterator<Item = (Inode, &'r mut Route)>) {
     if unnamed.is_empty() {
         return;
     }
+    let inodes = unnamed.keys().copied().collect();
+    let mut found = pool.run(|| find(inodes)).unwrap_or_default();
+    for (inode, process) in unnamed {
+        *process = found.remove(&inode);
+    }
+}
+
+fn find(mut inodes: HashSet<Inode>) -> HashMap<Inode, Process> {
+    let mut found = HashMap::new();
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let mut pids: Vec<u32> =
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
     pids.retain(|pid| *pid != std::process::id());
     // The newest are the likeliest.
-    while let (Some(pid), false) = (pids.pop(), unnamed.is_empty()) {
+    while let (Some(pid), false) = (pids.pop(), inodes.is_empty()) {
         let dir = Path::new("/proc").join(pid.to_string());
-        for process in
-            open_files(&dir).chain(mapped_files(&dir)).filter_map(|inode| unnamed.remove(&inode))
-        {
+        for inode in open_files(&dir).chain(mapped_files(&dir)).filter(|it| inodes.remove(it)) {
             let name = fs::read(dir.join("comm")).unwrap_or_default();
-            *process =
-                Some(Process { pid, name: String::from_utf8_lossy(name.trim_ascii_end()).into() });
+            let name = String::from_utf8_lossy(name.trim_ascii_end()).into();
+            found.insert(inode, Process { pid, name });
         }
     }
+    found
 }
 
 fn open_files(process: &Path) -> impl Iterator<Item = Inode> {

@@ -7,15 +7,16 @@
 //! | Thread | Job | May wait for |
 //! |---|---|---|
 //! | two for each client | its control requests; its controller | that client, the file system |
-//! | gate, in its own process | answers outsiders' opens | a lease's release |
-//! | keeper | hears of lease breaks, closes and mode changes | nothing |
-//! | chores | bring files back to the direct route | the file system |
+//! | gate, a process for each volume | answers outsiders' opens; sets mtime | a lease's release; a thaw |
+//! | one for each gate | answers it, and keeps it running | nothing |
+//! | monitor | hears of lease breaks, closes and changes of attributes | nothing |
+//! | a pool for each volume | brings files back to the direct route; closes them | that volume |
 //! | watchdog | puts off the process's death while all is well | nothing |
 //!
-//! Locks are taken in this order: a file's sync turn, its state, then any table of the daemon's.
+//! Locks are taken in this order: a file's `writeback` or `changes`, its `phase`, then any table of
+//! the daemon's.
 
 mod admit;
-mod chores;
 mod config;
 mod credentials;
 mod daemon;
@@ -24,12 +25,15 @@ mod file;
 mod files;
 mod gate;
 mod guard;
+mod health;
 mod holders;
-mod keeper;
 mod ledger;
 mod medium;
+mod monitor;
 mod page_cache;
+mod pool;
 mod served;
+mod services;
 mod session;
 mod status;
 mod sys;

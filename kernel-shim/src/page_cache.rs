@@ -50,16 +50,16 @@ pub fn take_error(file: BorrowedFd<'_>) -> Result<()> {
     crate::sys::fs::write_back(file, i64::MAX as u64 - 1, 1)
 }
 
-/// Drops the range's clean pages, trying for as long as `patience` while some are locked or in
+/// Drops the range's clean pages, trying for up to `timeout` while some are locked or in
 /// use. Returns whether none is left: the drop itself fails silently.
-pub fn evict(file: BorrowedFd<'_>, range: &Range<u64>, patience: Duration) -> Result<bool> {
+pub fn evict(file: BorrowedFd<'_>, range: &Range<u64>, timeout: Duration) -> Result<bool> {
     let ((offset, len), start) = (arguments(range), Instant::now());
     for attempt in 0.. {
         let pages = stat(file, range)?;
         // The drop also forgets pages that were reclaimed, which every later count would walk.
         if pages.cached == 0 && (attempt > 0 || pages.evicted == 0) {
             break;
-        } else if attempt > 0 && start.elapsed() >= patience {
+        } else if attempt > 0 && start.elapsed() >= timeout {
             return Ok(false);
         } else if attempt > 0 {
             std::thread::sleep(Duration::from_micros(50 << attempt.min(6)));

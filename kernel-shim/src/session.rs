@@ -8,30 +8,31 @@ mod running;
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use byway_iommu_model::{Access, Pasid};
 use byway_nvme::control::{self, Reply, Request, Route, Step};
 use byway_nvme::descriptor::reopen;
 use byway_nvme::disk::Source;
 use byway_nvme::vendor::{Handle, WindowId};
-use byway_nvme_emu::{Claim, Client, Namespaces, OpCounts};
+use byway_nvme_emu::{Claim, Client, Namespaces, OpCounts, Process};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fs::OFlags;
+use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use self::running::Running;
 use crate::credentials::Credentials;
 use crate::daemon::Shared;
 use crate::error::Refusal;
 use crate::file::{ClientFile, Inode, OwnedFile};
+use crate::services::WriteAccess;
 use crate::status::Viewer;
+use crate::sys::has_event;
 use crate::tenant::Tenant;
 use crate::{admit, holders, status};
 
@@ -41,10 +42,17 @@ type Answer = Result<(Reply, Vec<OwnedFd>), Refusal>;
 #[derive(Debug)]
 struct Open {
     file: Arc<OwnedFile>,
-    writer: bool,
+    write_access: Option<WriteAccess>,
     flags: OFlags,
     needs_lease: Arc<AtomicBool>,
     _claim: Claim,
+}
+
+impl Open {
+    /// For an open whose window has closed.
+    fn leave(self) {
+        self.file.leave(self.write_access.is_some());
+    }
 }
 
 /// A connected client.
@@ -52,7 +60,8 @@ struct Open {
 pub struct Session {
     pub pasid: Pasid,
     pub credentials: Arc<Credentials>,
-    pub socket: UnixStream,
+    process: Arc<Process>,
+    pub socket: Arc<UnixStream>,
     pub tenant: Arc<Tenant>,
     client: OnceLock<Arc<Client>>,
     controller: Mutex<Option<Running>>,
@@ -65,14 +74,16 @@ pub struct Session {
 impl Session {
     pub fn new(
         pasid: Pasid,
-        socket: UnixStream,
+        socket: Arc<UnixStream>,
         credentials: Credentials,
+        process: Arc<Process>,
         tenant: Arc<Tenant>,
     ) -> Self {
         let (client, controller, disk, opens) = Default::default();
         Self {
             pasid,
             credentials: Arc::new(credentials),
+            process,
             socket,
             tenant,
             client,
@@ -97,26 +108,28 @@ impl Session {
         self.opens.lock().values().map(|open| Arc::clone(&open.file)).collect()
     }
 
+    /// Whether a change to one of its files has stalled.
+    pub fn is_stalled(&self) -> bool {
+        self.opens.lock().values().any(|open| open.file.is_stalled())
+    }
+
     /// Answers requests until the client leaves, dies, or sends something that is not one.
     pub fn serve(&self, shared: &Arc<Shared>) -> io::Result<()> {
-        // A forked child keeps the socket open after its parent's death.
-        let process = Pid::from_raw(self.credentials.pid)
-            .and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         let mut greeted = false;
         loop {
-            if let Some(process) = &process {
-                let mut fds =
-                    [PollFd::new(process, PollFlags::IN), PollFd::new(&self.socket, PollFlags::IN)];
-                rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
-                if !fds[0].revents().is_empty() {
-                    return Ok(());
-                }
+            // A forked child keeps the socket open after its parent's death.
+            let mut fds = [
+                PollFd::new(&self.process, PollFlags::IN),
+                PollFd::new(&self.socket, PollFlags::IN),
+            ];
+            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
+            if !fds[0].revents().is_empty() {
+                return Ok(());
             }
-            // Closed only after the reply: closing a file on FUSE waits for its server.
-            let (request, fds) = control::receive(&self.socket, control::MAX_REQUEST)?;
+            let (request, received) = control::receive(&self.socket, control::MAX_REQUEST)?;
             greeted |= matches!(request, Request::Hello(control::VERSION));
             let answer = if greeted {
-                self.answer(shared, request, &fds)
+                self.answer(shared, request, &received)
             } else {
                 let message = format!(
                     "the daemon speaks protocol version {}; use the same release of Byway",
@@ -126,17 +139,51 @@ impl Session {
             };
             let (reply, fds) = answer.unwrap_or_else(|refusal| (refusal.into(), Vec::new()));
             control::send(&self.socket, &reply, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+            self.close_received(shared, received);
+        }
+    }
+
+    /// Closing a file on FUSE or NFS waits for its server, so a foreign file gets a thread of its
+    /// own. That counts as a connection, which bounds their number.
+    fn close_received(&self, shared: &Shared, mut fds: Vec<OwnedFd>) {
+        fds.retain(|fd| match admit::identify(fd.as_fd(), "") {
+            Ok((FileType::RegularFile, inode)) => {
+                !shared.files.services.contains_key(&inode.device)
+            }
+            Ok(_) => false,
+            Err(_) => true,
+        });
+        if !fds.is_empty()
+            && let Some(claim) = self.tenant.connections.claim(1)
+        {
+            let _ = std::thread::Builder::new().spawn(move || drop((fds, claim)));
         }
     }
 
     /// Waits for the client's commands in flight, and frees all that it held. Only then may its
     /// socket close: the client takes that to mean that none of its writes can still land.
-    pub fn end(&self, shared: &Shared) {
+    pub fn end(self: &Arc<Self>, shared: &Arc<Shared>) {
         let _attachment = self.routing.leave(shared);
-        self.detach_disk(shared, |_| true);
-        drop(self.controller.lock().take());
+        self.detach_disk(|_| true);
+        // A client that is still there must not see its commands fail on closed windows. For one
+        // that has gone, the windows close first, so that a stalled file delays none of the others.
+        if !(self.process.has_exited() || has_event(&self.socket, PollFlags::HUP)) {
+            drop(self.controller.lock().take());
+        }
+        let (closing, closed) = mpsc::channel::<()>();
         let opens = std::mem::take(&mut *self.opens.lock());
-        opens.into_iter().for_each(|(window, open)| self.close(shared, window, &open));
+        for (window, open) in opens {
+            let (session, shared, closing) =
+                (Arc::clone(self), Arc::clone(shared), closing.clone());
+            Arc::clone(&open.file.services.pool).spawn(move || {
+                close_window(&shared, &session.tenant, window);
+                open.leave();
+                drop(closing);
+            });
+        }
+        drop(closing);
+        let _ = closed.recv();
+        drop(self.controller.lock().take());
         self.tenant.ledger.lock().forget(self.pasid);
     }
 
@@ -151,11 +198,7 @@ impl Session {
                 return Ok((Reply::Done, self.start_controller(shared)?));
             }
             Request::Routing(request) => {
-                let budgets = &self.tenant.controllers;
-                return Ok((
-                    Reply::Done,
-                    self.routing.answer(shared, self.pasid, budgets, request, fds)?,
-                ));
+                return Ok((Reply::Done, self.routing.answer(shared, self, request, fds)?));
             }
             Request::Open => self.open(shared, fds)?,
             Request::Attach { window, needs_lease } => {
@@ -165,7 +208,7 @@ impl Session {
                     .ok_or_else(no_such_window)?
                     .needs_lease
                     .store(needs_lease, Relaxed);
-                Reply::Route(self.file(window)?.0.refresh())
+                Reply::Route(self.file(window)?.0.refresh_unless_stalled())
             }
             Request::Subscribe => return Ok((Reply::Done, vec![self.subscribe()?])),
             Request::Recall(window) => {
@@ -174,14 +217,14 @@ impl Session {
             }
             Request::Route(window) => {
                 let (file, _) = self.file(window)?;
-                let mut route = file.refresh();
-                holders::name([(file.inode, &mut route)].into_iter());
+                let mut route = file.refresh_unless_stalled();
+                holders::name(&shared.pool, [(file.inode, &mut route)].into_iter());
                 Reply::Route(route)
             }
             Request::Reopen(window) => {
                 let (file, flags) = self.file(window)?;
                 // Our own descriptor would lead the client onto our mount, and past its own mount's flags.
-                let theirs = fds.first().ok_or(Errno::BADF)?.as_fd();
+                let theirs = first(fds)?;
                 if admit::identify(theirs, "")?.1 != file.inode {
                     return Err(Refusal::new(Errno::BADF, "the descriptor is of another file"));
                 }
@@ -189,15 +232,20 @@ impl Session {
             }
             Request::Close(window) => {
                 let open = self.opens.lock().remove(&window).ok_or_else(no_such_window)?;
-                self.detach_disk(shared, |source| source == Source::File(window));
-                self.close(shared, window, &open);
+                self.detach_disk(|source| source == Source::File(window));
+                close_window(shared, &self.tenant, window);
+                if open.write_access.is_none() && open.file.volume.is_in_memory() {
+                    open.leave();
+                } else {
+                    Arc::clone(&open.file.services.pool).run(|| open.leave());
+                }
                 Reply::Done
             }
             Request::Disk { source, shape } => {
                 self.attach_disk(shared, source, shape, fds).map(|()| Reply::Done)?
             }
             Request::IsShared { has_window } => {
-                let inode = admit::identify(fds.first().ok_or(Errno::BADF)?.as_fd(), "")?.1;
+                let inode = admit::identify(first(fds)?, "")?.1;
                 let file = shared.files.get(inode);
                 Reply::Shared(file.is_some_and(|file| !has_window || file.is_shared()))
             }
@@ -217,25 +265,19 @@ impl Session {
 
     /// Returns the client's end of the vfio-user socket, and its kick eventfd.
     fn start_controller(&self, shared: &Arc<Shared>) -> Result<Vec<OwnedFd>, Refusal> {
-        let client = shared.files.device.new_client(
-            self.pasid,
-            Namespaces::Files,
-            self.tenant.controllers.clone(),
-        )?;
+        if self.client.get().is_some() {
+            return Err(Refusal::new(Errno::EXIST, "a connection has one controller"));
+        }
+        let budgets = self.tenant.controllers.clone();
+        let client = shared.files.device.new_client(self.pasid, Namespaces::Files, budgets)?;
         let ((ours, theirs), kick) = (UnixStream::pair()?, client.kick().try_clone_to_owned()?);
-        self.client
-            .set(Arc::clone(&client))
-            .map_err(|_| Refusal::new(Errno::EXIST, "a connection has one controller"))?;
-        *self.controller.lock() = Some(Running::start(shared, client, ours)?);
+        *self.controller.lock() = Some(Running::start(shared, Arc::clone(&client), ours, ())?);
+        self.client.get_or_init(|| client);
         Ok(vec![theirs.into(), kick])
     }
 
     fn open(&self, shared: &Shared, fds: &[OwnedFd]) -> Result<Reply, Refusal> {
-        let missing = || {
-            Refusal::new(Errno::MFILE, "no descriptor arrived; the daemon may have run out of them")
-        };
-        let admission = match admit::admit(&shared.dirs, fds.first().ok_or_else(missing)?.as_fd())?
-        {
+        let admission = match admit::admit(&shared.dirs, first(fds)?)? {
             Ok(admission) => admission,
             Err(reason) => return Ok(Reply::Route(Route::Kernel(reason))),
         };
@@ -259,6 +301,7 @@ impl Session {
         let kernel = Box::new(ClientFile {
             file: Arc::clone(&file),
             client: Arc::clone(&self.credentials),
+            processes: vec![Arc::clone(&self.process)],
             needs_lease: Arc::clone(&needs_lease),
         });
         let Some(handle) = shared.files.device.open(
@@ -272,9 +315,11 @@ impl Session {
             return Err(Refusal::new(Errno::NFILE, "the daemon has as many files open as it can"));
         };
         self.account(shared, self.pasid, handle, file.inode);
+        let write_access =
+            writer.then(|| file.services.add_writer(file.inode.number, &self.process));
         self.opens.lock().insert(
             handle.window,
-            Open { file, writer, flags: admission.flags, needs_lease, _claim: claim },
+            Open { file, write_access, flags: admission.flags, needs_lease, _claim: claim },
         );
         Ok(Reply::Opened(handle, lost_writes))
     }
@@ -295,7 +340,7 @@ impl Session {
             )
         })?;
         served.volume.set_paused(paused);
-        for file in shared.files.all().iter().filter(|file| file.inode.device == inode.device) {
+        for file in shared.files.on_device(inode.device) {
             file.refresh();
         }
         Ok(Reply::Done)
@@ -308,19 +353,22 @@ impl Session {
         }
     }
 
-    fn withdraw(&self, shared: &Shared, window: WindowId) {
-        shared.files.device.close(window);
-        self.tenant.ledger.lock().close(window);
-    }
-
     fn viewer(&self) -> Viewer {
         Viewer::new(&self.tenant.config.members, self.credentials.uid)
     }
+}
 
-    fn close(&self, shared: &Shared, window: WindowId, open: &Open) {
-        self.withdraw(shared, window);
-        open.file.leave(open.writer);
-    }
+/// Waits for the commands that are using the window.
+fn close_window(shared: &Shared, tenant: &Tenant, window: WindowId) {
+    shared.files.device.close(window);
+    tenant.ledger.lock().close(window);
+}
+
+/// The descriptor that came with a request.
+fn first(fds: &[OwnedFd]) -> Result<BorrowedFd<'_>, Refusal> {
+    fds.first().map(AsFd::as_fd).ok_or_else(|| {
+        Refusal::new(Errno::MFILE, "no descriptor arrived; the daemon may have run out of them")
+    })
 }
 
 fn no_such_window() -> Refusal {

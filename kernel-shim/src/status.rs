@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Weak;
 
+use byway_iommu_model::Reader;
 use byway_nvme::control::{ClientStatus, Status, TenantStatus, VolumeStatus};
 use byway_nvme::traffic::Traffic;
 use rustix::process::Uid;
@@ -104,12 +105,15 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
             }
         }
     }
-    let mut files: Vec<_> =
-        files.into_iter().filter_map(|(inode, file)| Some((inode, file.status()?))).collect();
+    let mut reader = Reader::default();
+    let mut files: Vec<_> = files
+        .into_iter()
+        .filter_map(|(inode, file)| Some((inode, file.status(&mut reader)?)))
+        .collect();
     for (inode, file) in &mut files {
         file.traffic = by_file.remove(inode).unwrap_or_default();
     }
-    holders::name(files.iter_mut().map(|(inode, file)| (*inode, &mut file.route)));
+    holders::name(&shared.pool, files.iter_mut().map(|(inode, file)| (*inode, &mut file.route)));
     let volumes = shared.dirs.iter().map(|dir| VolumeStatus {
         dir: dir.path.to_string_lossy().into(),
         file_system: dir.volume.file_system.clone(),

@@ -16,7 +16,7 @@ use crate::sys::process::KillTimer;
 const GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
-struct State {
+struct Timers {
     timer: KillTimer,
     armed: bool,
     stopping: bool,
@@ -27,10 +27,10 @@ struct State {
 /// Keeps putting off a SIGKILL, unless the process is stopped or a revocation is stuck.
 #[derive(Debug)]
 pub struct Watchdog {
-    state: Mutex<State>,
+    timers: Mutex<Timers>,
     changed: Condvar,
     grace: Duration,
-    patience: Duration,
+    revocation_limit: Duration,
 }
 
 /// A revocation in progress.
@@ -45,59 +45,55 @@ impl Watchdog {
             .map_err(io::Error::other)?;
         // Zero or less means that leases never run out.
         let break_time = Duration::from_secs(if seconds > 0 { seconds as u64 } else { 45 });
-        let state = State {
+        let timers = Timers {
             timer: KillTimer::new()?,
             armed: false,
             stopping: false,
             revocations: Slab::new(),
         };
         Ok(Arc::new(Self {
-            state: Mutex::new(state),
+            timers: Mutex::new(timers),
             changed: Condvar::new(),
             grace: GRACE.min(break_time / 4),
-            patience: break_time / 2,
+            revocation_limit: break_time / 2,
         }))
     }
 
     /// Arm it before taking the first lease.
     pub fn set_armed(&self, armed: bool) {
-        let mut state = self.state.lock();
-        if std::mem::replace(&mut state.armed, armed) != armed {
-            state.timer.set(if armed { self.grace } else { Duration::ZERO });
+        let mut timers = self.timers.lock();
+        if std::mem::replace(&mut timers.armed, armed) != armed {
+            timers.timer.set(if armed { self.grace } else { Duration::ZERO });
         }
     }
 
     pub fn deadline(self: &Arc<Self>) -> Deadline {
-        Deadline(Arc::clone(self), self.state.lock().revocations.insert(Instant::now()))
-    }
-
-    pub fn has_revocations(&self) -> bool {
-        !self.state.lock().revocations.is_empty()
+        Deadline(Arc::clone(self), self.timers.lock().revocations.insert(Instant::now()))
     }
 
     pub fn run(&self) {
-        let mut state = self.state.lock();
-        while !state.stopping {
-            if state.revocations.iter().any(|(_, began)| began.elapsed() > self.patience) {
+        let mut timers = self.timers.lock();
+        while !timers.stopping {
+            if timers.revocations.iter().any(|(_, began)| began.elapsed() > self.revocation_limit) {
                 tracing::error!(
                     "a revocation is stuck; the daemon will be killed before its lease runs out"
                 );
-            } else if state.armed {
-                state.timer.set(self.grace);
+            } else if timers.armed {
+                timers.timer.set(self.grace);
             }
-            self.changed.wait_for(&mut state, self.grace / 5);
+            self.changed.wait_for(&mut timers, self.grace / 5);
         }
     }
 
     pub fn stop(&self) {
         self.set_armed(false);
-        self.state.lock().stopping = true;
+        self.timers.lock().stopping = true;
         self.changed.notify_all();
     }
 }
 
 impl Drop for Deadline {
     fn drop(&mut self) {
-        self.0.state.lock().revocations.remove(self.1);
+        self.0.timers.lock().revocations.remove(self.1);
     }
 }

@@ -20,8 +20,8 @@ use crate::dma::{ClientMemory, Segment};
 use crate::failure::Failure;
 use crate::interrupt::Interrupter;
 use crate::poller::Function;
-use crate::workers::Backlog;
-use crate::{Budgets, Claim, RouterId};
+use crate::workers::Backlogs;
+use crate::{Budgets, Claim, Process, RouterId};
 
 /// What a controller's namespaces hold.
 #[derive(Clone, Copy, Debug)]
@@ -108,7 +108,7 @@ pub struct Client {
     pub(crate) vectors: RwLock<HashMap<u16, (OwnedFd, Claim)>>,
     pub(crate) functions: RwLock<HashMap<u32, Arc<Function>>>,
     pub(crate) counters: Box<[Counters]>,
-    pub(crate) backlog: Mutex<Backlog>,
+    pub(crate) backlogs: Mutex<Backlogs>,
     /// CSTS.CFS: set when the client breaks its admin queue, cleared by a reset.
     pub(crate) fatal: AtomicBool,
     /// Whether the host has turned the write cache off.
@@ -117,6 +117,7 @@ pub struct Client {
     pub(crate) queues: AtomicU64,
     kick: OwnedFd,
     router: OnceLock<RouterId>,
+    process: OnceLock<Arc<Process>>,
 }
 
 impl Client {
@@ -134,12 +135,13 @@ impl Client {
             vectors: RwLock::default(),
             functions: RwLock::default(),
             counters: (0..pollers).map(|_| Counters::default()).collect(),
-            backlog: Mutex::default(),
+            backlogs: Mutex::default(),
             fatal: AtomicBool::new(false),
             write_through: AtomicBool::new(false),
             health: Mutex::default(),
             queues: AtomicU64::new(0),
             router: OnceLock::new(),
+            process: OnceLock::new(),
             kick: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
         })
     }
@@ -152,6 +154,16 @@ impl Client {
     /// Sends its I/O through a routed disk's classifier. Call this before it has queues.
     pub fn route_through(&self, router: RouterId) {
         self.router.get_or_init(|| router);
+    }
+
+    /// Names the process of a routed disk's host or function, whose exit the router must hear of.
+    pub fn set_process(&self, process: Arc<Process>) {
+        self.process.get_or_init(|| process);
+    }
+
+    #[inline]
+    pub(crate) fn is_known_dead(&self) -> bool {
+        self.process.get().is_some_and(|process| process.is_known_dead())
     }
 
     #[inline]

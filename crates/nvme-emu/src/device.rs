@@ -2,7 +2,7 @@
 
 use std::io;
 use std::num::NonZeroUsize;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -19,9 +19,10 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use crate::file::Open;
 use crate::interrupt::Interrupter;
 use crate::poller::{Mailbox, Message, Poller, Registration, Registry};
+use crate::process::Processes;
 use crate::timing::{Model, Timing};
 use crate::workers::Workers;
-use crate::{Budgets, Client, FileState, KernelFile, Medium, Meter, Namespaces};
+use crate::{Budgets, Client, FileState, KernelFile, Medium, Meter, Namespaces, Process};
 
 /// Starts a thread without which clients and outsiders would hang. If it panics the process ends,
 /// which frees them all.
@@ -39,6 +40,7 @@ pub struct Shared {
     pub iommu: Iommu<Open>,
     pub media: Vec<Medium>,
     pub workers: Arc<Workers>,
+    pub processes: Arc<Processes>,
     pub interrupter: Interrupter,
     pub timing: Option<Model>,
 }
@@ -83,6 +85,7 @@ impl Device {
             media,
             interrupter: Interrupter::new()?,
             workers: Workers::start()?,
+            processes: Processes::new()?,
             timing: timing.map(Model::new),
         });
         let mut device = Self {
@@ -113,6 +116,23 @@ impl Device {
         Pasid(self.last_pasid.fetch_add(1, Relaxed) + 1)
     }
 
+    /// Watches for the exit of the process that `pidfd` names. With `connection`, its exit counts
+    /// only if that socket's other end has closed too.
+    pub fn watch_process(
+        &self,
+        pidfd: OwnedFd,
+        connection: Option<OwnedFd>,
+    ) -> io::Result<Arc<Process>> {
+        self.shared.processes.add(pidfd, connection)
+    }
+
+    /// The four bytes at `address`, if `device` is a memory medium.
+    #[inline]
+    pub fn peek(&self, device: DeviceId, address: usize) -> Option<u32> {
+        let Medium::Memory(memory) = self.shared.medium(device)? else { return None };
+        Some(memory.view().get(address, size_of::<u32>())?.word(0).load(Relaxed))
+    }
+
     /// A client whose commands are translated in `pasid`'s address space. Give each PASID one.
     pub fn new_client(
         &self,
@@ -133,7 +153,7 @@ impl Device {
         kernel: Box<dyn KernelFile>,
     ) -> Option<Handle> {
         let nsid = mapping.device().0;
-        let open = Open::new(state, kernel, Meter::new(self.pollers.len()));
+        let open = Open::new(state, kernel, access, Meter::new(self.pollers.len()));
         let number = self.shared.iommu.open(pasid, access, mapping, open)?;
         Some(Handle { nsid, window: WindowId(number) })
     }

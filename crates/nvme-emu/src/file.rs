@@ -3,14 +3,17 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
+use std::time::Duration;
 
+use byway_iommu_model::Access;
 use byway_nvme::memory::{Span, View};
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::Meter;
+use crate::process::Writer;
+use crate::{Meter, Process};
 
 /// How far a file's mtime may lag behind the writes that a sync covers. The kernel's own file
 /// times are as coarse as its tick.
@@ -61,12 +64,26 @@ pub trait KernelFile: Send + Sync + std::fmt::Debug {
     fn read_cached(&self, _offset: u64, _buffer: View<'_>) -> bool {
         false
     }
+
+    /// Whether the file system is known to be running, so that its own sync would not fail at once.
+    /// Called on the poller, for each sync that the device could serve.
+    fn is_running(&self) -> bool {
+        true
+    }
+
+    /// The processes whose exit ends the right to change the file.
+    fn processes(&self) -> &[Arc<Process>] {
+        &[]
+    }
 }
 
 /// The facts about a file that the device and the shim share.
 #[derive(Debug, Default)]
 pub struct FileState {
     written: AtomicBool,
+    /// Writable windows that are still open, of processes that have exited.
+    dead_writers: AtomicU32,
+    dead_writer_left: (Mutex<()>, Condvar),
     stamped_at_ns: AtomicU64,
     changes: AtomicU64,
     synced_changes: AtomicU64,
@@ -82,6 +99,27 @@ impl FileState {
     /// The state of a file whose failures are also added to a word of `losses`.
     pub fn reporting_to(losses: Span) -> Self {
         Self { losses: Some(losses), ..Self::default() }
+    }
+
+    #[inline]
+    pub(crate) fn has_dead_writers(&self) -> bool {
+        self.dead_writers.load(SeqCst) != 0
+    }
+
+    pub(crate) fn add_dead_writer(&self) {
+        self.dead_writers.fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn remove_dead_writer(&self) {
+        let _lock = self.dead_writer_left.0.lock();
+        self.dead_writers.fetch_sub(1, SeqCst);
+        self.dead_writer_left.1.notify_all();
+    }
+
+    /// Waits until there are none, or for `timeout`.
+    pub(crate) fn await_dead_writers(&self, timeout: Duration) {
+        let (lock, left) = &self.dead_writer_left;
+        left.wait_while_for(&mut lock.lock(), |()| self.has_dead_writers(), timeout);
     }
 
     #[inline]
@@ -169,14 +207,27 @@ pub struct Open {
     pub kernel: Box<dyn KernelFile>,
     pub meter: Meter,
     failures_at_open: u64,
+    writers: Vec<Writer>,
 }
 
 /// A window onto an open file.
 pub type Window = byway_iommu_model::Window<Open>;
 
 impl Open {
-    pub fn new(state: Arc<FileState>, kernel: Box<dyn KernelFile>, meter: Meter) -> Self {
-        Self { failures_at_open: state.failures.load(SeqCst), state, kernel, meter }
+    pub fn new(
+        state: Arc<FileState>,
+        kernel: Box<dyn KernelFile>,
+        access: Access,
+        meter: Meter,
+    ) -> Self {
+        let writers = kernel.processes().iter().filter(|_| access.allows(Access::APPEND));
+        let writers = writers.map(|process| process.writes(&state)).collect();
+        Self { failures_at_open: state.failures.load(SeqCst), state, kernel, meter, writers }
+    }
+
+    /// Whether this window is one of the file's dead writers.
+    pub fn is_dead_writer(&self) -> bool {
+        self.writers.iter().any(|writer| writer.process.is_known_dead())
     }
 
     /// Fails if a write or a sync of the file has failed since this open.

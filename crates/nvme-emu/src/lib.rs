@@ -18,6 +18,7 @@ mod file;
 mod interrupt;
 mod meter;
 mod poller;
+mod process;
 mod request;
 mod share;
 mod shortcut {
@@ -35,5 +36,6 @@ pub use device::{Device, Hold, spawn_vital};
 pub use file::{FileOp, FileState, KernelFile, Served};
 pub use meter::Meter;
 pub use poller::router::{Attachment, RoutedDisk, RouterId};
+pub use process::Process;
 pub use share::Share;
 pub use timing::Timing;

@@ -188,6 +188,12 @@ impl Request {
         }
     }
 
+    /// Whether it changes the file's bytes, size or blocks.
+    #[inline]
+    pub fn modifies(&self) -> bool {
+        self.file_access().allows(Access::APPEND)
+    }
+
     /// The right that it needs to the client's buffer, if it has one.
     #[inline]
     pub fn buffer_access(&self) -> Option<Access> {

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
+use byway_iommu_model::DeviceId;
 use byway_nvme::memory::{SharedMemory, View};
 use byway_nvme::spec::{Command, Completion};
 use byway_nvme::spin::Courtesy;
@@ -21,18 +22,30 @@ use crate::poller::{Mailbox, Message, Ticket};
 use crate::request::{Op, Request};
 use crate::{Client, FileOp, Namespaces, Served, spawn_vital};
 
-const MAX_THREADS: usize = 512;
-/// Threads that one client's commands may occupy, so that its slow syncs delay no one else.
+/// Threads that the jobs of one [`Class`] may occupy.
+const THREADS_PER_CLASS: usize = 256;
+/// How many of them one client's may, so that its slow syncs delay no one else.
 const THREADS_PER_CLIENT: usize = 16;
+/// A change that waits for a dead writer gives up its thread this often, since that writer's last
+/// jobs may be waiting for one.
+const DEAD_WRITER_WAIT: Duration = Duration::from_millis(10);
 /// How long a thread looks out for the next job, which is about what waking it would cost.
 const LINGER: Duration = Duration::from_micros(30);
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 /// The longest read that a poller makes from the page cache itself.
 const QUICK_READ: u64 = 128 << 10;
 
+/// Jobs that block together: a stalled disk stops all of a volume's, and a freeze those that modify.
+#[derive(Clone, Copy, Debug)]
+pub struct Class {
+    pub device: DeviceId,
+    pub modifies: bool,
+}
+
 /// Something that may block, done for a client.
 pub trait Work: Send + std::fmt::Debug {
     fn client(&self) -> &Arc<Client>;
+    fn class(&self) -> Class;
     fn run(self: Box<Self>);
 }
 
@@ -53,6 +66,10 @@ pub struct Job {
 impl Work for Job {
     fn client(&self) -> &Arc<Client> {
         &self.client
+    }
+
+    fn class(&self) -> Class {
+        Class { device: self.request.device, modifies: self.request.modifies() }
     }
 
     fn run(self: Box<Self>) {
@@ -103,6 +120,13 @@ impl Job {
     /// `None` if the command is the device's to serve after all.
     fn execute(&self) -> Result<Option<u64>, Failure> {
         let (request, open) = (&self.request, &self.window.file);
+        if request.modifies() && open.state.has_dead_writers() {
+            if open.is_dead_writer() {
+                return Err(Errno::CANCELED.into());
+            }
+            open.state.await_dead_writers(DEAD_WRITER_WAIT);
+            return Ok(None);
+        }
         let served = match request.op {
             Op::Deallocate => {
                 request.deallocate(&self.client.namespaces, &self.buffer, &*open.kernel)?
@@ -183,11 +207,43 @@ impl Job {
     }
 }
 
-/// A client's jobs that wait for one of its own to finish.
+/// For each class, the jobs that wait for another to finish.
 #[derive(Debug, Default)]
-pub struct Backlog {
+pub struct Backlogs(Vec<Backlog>);
+
+#[derive(Debug, Default)]
+struct Backlog {
     admitted: usize,
     waiting: VecDeque<Box<dyn Work>>,
+}
+
+impl Backlogs {
+    fn of(&mut self, class: Class) -> &mut Backlog {
+        let index = 2 * class.device.0 as usize + usize::from(class.modifies);
+        if index >= self.0.len() {
+            self.0.resize_with(index + 1, Backlog::default);
+        }
+        &mut self.0[index]
+    }
+
+    /// Returns the job, or keeps it if `limit` of its class are admitted.
+    fn admit(&mut self, job: Box<dyn Work>, limit: usize) -> Option<Box<dyn Work>> {
+        let backlog = self.of(job.class());
+        if backlog.admitted == limit {
+            backlog.waiting.push_back(job);
+            return None;
+        }
+        backlog.admitted += 1;
+        Some(job)
+    }
+
+    /// Returns the job that is admitted in place of one that has finished.
+    fn finish(&mut self, class: Class) -> Option<Box<dyn Work>> {
+        let backlog = self.of(class);
+        let next = backlog.waiting.pop_front();
+        backlog.admitted -= usize::from(next.is_none());
+        next
+    }
 }
 
 /// A pool that grows so as to keep one thread spare.
@@ -204,6 +260,7 @@ pub struct Workers {
 #[derive(Debug, Default)]
 struct Pool {
     jobs: VecDeque<Box<dyn Work>>,
+    backlogs: Backlogs,
     threads: usize,
     busy: usize,
     /// Whether a thread is looking out for the next job, and so needs no waking.
@@ -230,13 +287,9 @@ impl Workers {
 
     pub fn submit(&self, job: impl Work + 'static) {
         let (client, job) = (Arc::clone(job.client()), Box::new(job));
-        let mut backlog = client.backlog.lock();
-        if backlog.admitted == THREADS_PER_CLIENT {
-            return backlog.waiting.push_back(job);
-        }
-        backlog.admitted += 1;
-        drop(backlog);
+        let Some(job) = client.backlogs.lock().admit(job, THREADS_PER_CLIENT) else { return };
         let mut pool = self.state.lock();
+        let Some(job) = pool.backlogs.admit(job, THREADS_PER_CLASS) else { return };
         pool.jobs.push_back(job);
         let is_expected = pool.lingering && pool.jobs.len() == 1;
         drop(pool);
@@ -284,20 +337,22 @@ impl Workers {
                 continue;
             };
             pool.busy += 1;
-            if pool.busy == pool.threads && pool.threads < MAX_THREADS {
+            if pool.busy == pool.threads {
                 // Without a spare thread the next job only waits longer.
                 let _ = self.add_thread(&mut pool);
             }
-            let next = MutexGuard::unlocked(&mut pool, || {
+            let class = job.class();
+            let clients_next = MutexGuard::unlocked(&mut pool, || {
                 let client = Arc::clone(job.client());
                 job.run();
                 self.cpu.store(rustix::thread::sched_getcpu(), Relaxed);
-                let mut backlog = client.backlog.lock();
-                let next = backlog.waiting.pop_front();
-                backlog.admitted -= usize::from(next.is_none());
-                next
+                client.backlogs.lock().finish(class)
             });
-            pool.jobs.extend(next);
+            // At most one of the two is a job: the first takes the place that the second needs.
+            let next = pool.backlogs.finish(class);
+            let clients_next =
+                clients_next.and_then(|job| pool.backlogs.admit(job, THREADS_PER_CLASS));
+            pool.jobs.extend(next.or(clients_next));
             pool.busy -= 1;
             self.linger(&mut pool, &mut courtesy);
         }

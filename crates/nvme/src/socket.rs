@@ -4,9 +4,9 @@ use std::fs;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::Mode;
 use rustix::io::retry_on_intr;
@@ -98,4 +98,31 @@ pub fn listen(path: &Path, mode: u32) -> io::Result<UnixListener> {
     rustix::net::listen(&socket, -1)?;
     fs::set_permissions(path, fs::Permissions::from_mode(mode))?;
     Ok(socket.into())
+}
+
+/// The name of a listening socket. Dropping it removes the name, unless that is another socket's by
+/// then. Drop it before the listener, which keeps the inode's number from being reused.
+#[derive(Debug)]
+pub struct SocketName {
+    path: PathBuf,
+    inode: (u64, u64),
+}
+
+impl SocketName {
+    /// The name that [`listen`] has just made.
+    pub fn new(path: &Path) -> io::Result<Self> {
+        Ok(Self { path: path.into(), inode: inode_at(path)? })
+    }
+}
+
+impl Drop for SocketName {
+    fn drop(&mut self) {
+        if inode_at(&self.path).is_ok_and(|inode| inode == self.inode) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn inode_at(path: &Path) -> io::Result<(u64, u64)> {
+    fs::symlink_metadata(path).map(|metadata| (metadata.dev(), metadata.ino()))
 }

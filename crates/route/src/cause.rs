@@ -21,8 +21,8 @@ pub enum Cause {
     /// The file has blocks beyond the end of the medium.
     #[error("the volume has grown since the daemon started")]
     VolumeGrown,
-    /// The file system has shut down, or turned read-only after an error.
-    #[error("the file system has stopped after an error; unmount and check it")]
+    /// The file system has shut down, or is ext4 with an error on record.
+    #[error("the file system has stopped or recorded an error; unmount and check it")]
     VolumeStopped,
     /// There is no guard, and someone who is not trusted with the whole volume may write the file.
     #[error(

@@ -67,6 +67,9 @@ pub enum Reason {
     /// The kernel would not give up some cached pages, which may be in a pipe or under readahead.
     #[error("pages of the file are held in the page cache")]
     Cached,
+    /// The daemon is writing the file back, or a change to it has stalled. Ask again later.
+    #[error("the daemon is waiting for the file's volume")]
+    Busy,
     /// The operator has paused the volume.
     #[error("the volume is paused")]
     Paused,
@@ -79,7 +82,7 @@ impl Reason {
     /// Whether the daemon makes the file's system calls. If not, the file is local.
     pub fn is_relayed(&self) -> bool {
         match self {
-            Self::OpenElsewhere { .. } | Self::Cached | Self::Paused => true,
+            Self::OpenElsewhere { .. } | Self::Cached | Self::Busy | Self::Paused => true,
             Self::Unsupported(cause) => cause.is_relayed(),
             _ => false,
         }

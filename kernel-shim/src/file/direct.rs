@@ -1,7 +1,7 @@
 //! A leased file's table, and the rule that no byte is both in the page cache and served by address.
 //!
 //! The shim's own writes either use `O_DIRECT` and then map what they wrote, or first withhold
-//! their range from the device. A withheld range stays on the kernel route until it is settled:
+//! their range from the device. A withheld range is relayed until it is restored:
 //! written back, dropped from the cache and mapped. So a run of small appends costs no more than
 //! the kernel's own, and the rest of the file stays direct.
 
@@ -13,7 +13,7 @@ use byway_fmap::Extents;
 use byway_iommu_model::Table;
 use byway_nvme::control::{Cause, Reason, Step};
 use byway_nvme_emu::Hold;
-use rustix::fs::{Mode, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, fstat, futimens};
+use rustix::fs::{Mode, fstat};
 use rustix::io::Errno;
 
 use super::OwnedFile;
@@ -23,12 +23,12 @@ use crate::page_cache;
 pub const WHOLE: Range<u64> = 0..u64::MAX;
 /// A folio reaches no further than the next multiple of this.
 const LARGEST_FOLIO: u64 = 2 << 20;
-/// How long after its last change a withheld range is settled.
-pub const SETTLE_AFTER: Duration = Duration::from_millis(100);
-/// How many commands may miss the device before a dirty withheld range is settled for them.
-const SETTLE_MISSES: u32 = 8;
+/// How long after its last change a withheld range is restored.
+pub const RESTORE_AFTER: Duration = Duration::from_millis(100);
+/// How many commands may miss the device before a dirty withheld range is restored for them.
+const RESTORE_MISSES: u32 = 8;
 /// How long to wait for someone's readahead to land, so that its stale pages can be dropped.
-const STALE_PATIENCE: Duration = Duration::from_secs(2);
+const EVICT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The state of a file on the direct route.
 #[derive(Debug)]
@@ -51,8 +51,8 @@ pub struct Direct {
 impl Direct {
     /// Publishes the table of a file whose lease has just been taken.
     pub fn attach(file: &OwnedFile, fd: BorrowedFd<'_>) -> Result<Self, Reason> {
-        let keeper = &file.files.keeper;
-        keeper.report_changes(fd).map_err(|errno| Step::Mark.failed(errno))?;
+        let monitor = &file.files.monitor;
+        monitor.report_changes(fd).map_err(|errno| Step::Mark.failed(errno))?;
         let mut direct = Self {
             table: Table { extents: Extents::default(), size: 0, withheld: WHOLE, writable: false },
             size: 0,
@@ -72,7 +72,7 @@ impl Direct {
         file.shared.note_change();
         direct.map(file, fd, WHOLE)?;
         // A truncation that slipped in before the lease is a writer by now, or has ended.
-        if !keeper.is_alone(fd) || fstat(fd).map(|status| status.st_size as u64) != Ok(direct.size)
+        if !monitor.is_alone(fd) || fstat(fd).map(|status| status.st_size as u64) != Ok(direct.size)
         {
             return Err(super::CONTENDED);
         }
@@ -107,25 +107,25 @@ impl Direct {
             [range, 0..0]
         };
         for part in parts.iter().filter(|part| self.ever_writable && !part.is_empty()) {
-            // What outlasts our patience was read after the device's last write.
-            let _ = page_cache::evict(fd, part, STALE_PATIENCE);
+            // A page that is still there at the timeout was read after the device's last write.
+            let _ = page_cache::evict(fd, part, EVICT_TIMEOUT);
         }
     }
 
-    pub fn is_settled(&self) -> bool {
+    pub fn withholds_nothing(&self) -> bool {
         self.table.withheld.is_empty()
     }
 
     /// How long to leave the withheld range alone, if it is still changing.
-    pub fn time_to_settle(&self) -> Option<Duration> {
-        SETTLE_AFTER.checked_sub(self.changed_at.elapsed()).filter(|_| !self.is_settled())
+    pub fn time_to_restore(&self) -> Option<Duration> {
+        RESTORE_AFTER.checked_sub(self.changed_at.elapsed()).filter(|_| !self.withholds_nothing())
     }
 
     /// Counts a command that the device could serve if nothing were withheld. Returns whether to
-    /// settle for it.
+    /// restore for it.
     pub fn miss(&mut self, file: &OwnedFile) -> bool {
         self.misses += 1;
-        self.misses >= SETTLE_MISSES || !file.shared.has_unsynced_changes()
+        self.misses >= RESTORE_MISSES || !file.shared.has_unsynced_changes()
     }
 
     /// Takes from the device whatever the kernel may cache, move or free while it works on `range`.
@@ -154,7 +154,7 @@ impl Direct {
     }
 
     /// Gives the withheld range back to the device.
-    pub fn settle(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) -> Result<(), Reason> {
+    pub fn restore(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) -> Result<(), Reason> {
         self.map(file, fd, self.table.withheld.clone())?;
         (self.table.withheld, self.misses) = (0..0, 0);
         self.publish(file);
@@ -200,14 +200,14 @@ impl Direct {
         Ok(())
     }
 
-    /// Lets the device write, unless the kernel would strip privileges from the file for it. As
-    /// with a shared mapping, the first write sets mtime, so that it moves even if we then die.
+    /// Lets the device write, unless the kernel would strip privileges from the file for it. The
+    /// caller has just set mtime.
     pub fn allow_writes(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) -> Result<(), Errno> {
         let privileged = Mode::from_raw_mode(fstat(fd)?.st_mode)
             .intersects(Mode::SUID | Mode::SGID)
             || rustix::fs::fgetxattr(fd, "security.capability", &mut [0u8; 0][..]).is_ok();
-        if !privileged && file.volume.takes_writes() {
-            self.set_mtime(file, fd)?;
+        if !privileged {
+            self.note_stamp(file, fd);
             (self.table.writable, self.ever_writable) = (true, true);
             self.publish(file);
         }
@@ -226,20 +226,19 @@ impl Direct {
     pub fn stamp(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) {
         if file.shared.take_written() && self.stamped.is_none_or(|stamped| mtime(fd) == Ok(stamped))
         {
-            // A file system that refuses this has stopped, and says so at the next sync.
-            let _ = self.set_mtime(file, fd).inspect_err(|_| file.shared.note_change());
+            if file.services.gate.set_mtime(fd).is_ok() {
+                self.note_stamp(file, fd);
+            } else {
+                // The volume has stalled or stopped, so the next sync must be the file system's.
+                self.stamped = None;
+                file.shared.note_change();
+            }
         }
     }
 
-    fn set_mtime(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) -> Result<(), Errno> {
-        let time = |tv_nsec| Timespec { tv_sec: 0, tv_nsec };
-        futimens(
-            fd,
-            &Timestamps { last_access: time(UTIME_OMIT), last_modification: time(UTIME_NOW) },
-        )?;
+    fn note_stamp(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) {
         file.shared.note_stamp();
         self.stamped = mtime(fd).ok();
-        Ok(())
     }
 }
 

@@ -9,13 +9,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use byway_nvme::control::Step;
 use byway_nvme::memory::{SharedMemory, View};
 use byway_nvme::vendor::NO_LEASE;
-use byway_nvme_emu::{FileOp, KernelFile, Served};
-use parking_lot::{MappedRwLockWriteGuard, RwLockWriteGuard};
-use rustix::fs::{FallocateFlags, OFlags};
+use byway_nvme_emu::{FileOp, KernelFile, Process, Served};
+use rustix::fs::FallocateFlags;
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
-use super::direct::{Direct, SETTLE_AFTER};
-use super::{Life, OWN_FLAGS, OwnedFile, State};
+use super::changes::Exclusive;
+use super::direct::{Direct, RESTORE_AFTER};
+use super::{Locked, MTIME_NOW, OwnedFile};
 use crate::credentials::Credentials;
 use crate::page_cache;
 
@@ -31,26 +31,41 @@ const ZEROS_IN_MEMORY: u64 = 32 << 20;
 pub struct ClientFile {
     pub file: Arc<OwnedFile>,
     pub client: Arc<Credentials>,
+    /// The client, and the host if this is a disk. No change starts once one of them has exited.
+    pub processes: Vec<Arc<Process>>,
     /// Whether the client makes its own changes while there is no lease.
     pub needs_lease: Arc<AtomicBool>,
 }
 
 impl KernelFile for ClientFile {
     fn read_cached(&self, offset: u64, buffer: View<'_>) -> bool {
-        let life = self.file.state.try_read();
-        let state = life.as_ref().and_then(|life| life.open()).filter(|state| state.route.is_err());
+        let phase = self.file.phase.try_read();
+        let open = phase.as_ref().and_then(|phase| phase.open()).filter(|open| open.route.is_err());
         // Even a read that must not wait starts the I/O for what is missing, which can.
-        state.is_some_and(|state| {
-            page_cache::holds(state.fd.as_fd(), &(offset..offset + buffer.len() as u64))
-                && buffer.read_without_waiting(&state.fd, offset) == Ok(buffer.len())
+        open.is_some_and(|open| {
+            page_cache::holds(open.fd.as_fd(), &(offset..offset + buffer.len() as u64))
+                && buffer.read_without_waiting(&open.fd, offset) == Ok(buffer.len())
         })
+    }
+
+    fn is_running(&self) -> bool {
+        let (file, phase) = (&self.file, self.file.phase.try_read());
+        let open = phase.as_ref().and_then(|phase| phase.open());
+        open.is_some_and(|open| file.services.is_running(&file.files, open.fd.as_fd()))
+    }
+
+    fn processes(&self) -> &[Arc<Process>] {
+        &self.processes
     }
 
     fn execute(&self, op: FileOp<'_>) -> Result<Served> {
         match op {
             FileOp::Read { offset, buffer } => self.read(offset, buffer),
             FileOp::Write { offset, data } => self.write(offset, data),
-            FileOp::Append { data } => self.append(&mut *self.lock_to_change()?, data),
+            FileOp::Append { data } => {
+                let _exclusive = self.file.changes.exclusive();
+                self.append(&mut self.lock()?, data)
+            }
             FileOp::Sync { all } => self.sync(all),
             FileOp::Resize { size } => {
                 self.reshape(size..u64::MAX, |fd| rustix::fs::ftruncate(fd, size))
@@ -65,12 +80,12 @@ impl KernelFile for ClientFile {
             }
             FileOp::PreallocateWritten { size } => self.preallocate_written(size),
             FileOp::Stamp { recheck } => {
-                let state = &mut *self.lock()?;
-                if let Ok(direct) = &mut state.route {
+                let open = &mut *self.lock()?;
+                if let Ok(direct) = &mut open.route {
                     if recheck {
-                        direct.forbid_writes(&self.file, state.fd.as_fd());
+                        direct.forbid_writes(&self.file, open.fd.as_fd());
                     }
-                    direct.stamp(&self.file, state.fd.as_fd());
+                    direct.stamp(&self.file, open.fd.as_fd());
                 }
                 Ok(Served::Done(0))
             }
@@ -79,33 +94,21 @@ impl KernelFile for ClientFile {
 }
 
 impl ClientFile {
-    fn lock(&self) -> Result<MappedRwLockWriteGuard<'_, State>> {
-        RwLockWriteGuard::try_map(self.file.state.write(), Life::open_mut).map_err(|_| Errno::BADF)
+    fn lock(&self) -> Result<Locked<'_>> {
+        self.file.lock().ok_or(Errno::BADF)
     }
 
-    fn lock_to_change(&self) -> Result<MappedRwLockWriteGuard<'_, State>> {
-        let state = self.lock()?;
-        if state.route.is_err() && self.needs_lease.load(Relaxed) {
-            Err(NO_LEASE)
-        } else {
-            Ok(state)
-        }
+    /// Makes a system call that changes the file, unless the process that asked for it has exited.
+    fn while_alive<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.file.changes.call(|| {
+            let exited = self.processes.iter().any(|process| process.has_exited());
+            if exited { Err(Errno::CANCELED) } else { call() }
+        })
     }
 
-    /// Runs `action` if the file is on the kernel route, side by side with others.
-    fn on_kernel_route(
-        &self,
-        action: impl FnOnce(BorrowedFd<'_>) -> Result<usize>,
-    ) -> Option<Result<Served>> {
-        let life = self.file.state.read();
-        life.open()
-            .filter(|state| state.route.is_err())
-            .map(|state| action(state.fd.as_fd()).map(Served::Done))
-    }
-
-    /// Changes the file as the client.
-    fn change<T>(&self, action: impl FnOnce() -> Result<T>) -> Result<T> {
-        let result = self.client.assume(action);
+    /// Changes the file as the client. The caller holds `changes`, and not `phase`.
+    fn as_client<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let result = self.client.assume(|| self.while_alive(call));
         self.file.shared.note_change();
         if result.as_ref().is_err_and(|errno| *errno == Errno::IO) {
             self.file.shared.note_failure(Errno::IO);
@@ -113,116 +116,140 @@ impl ClientFile {
         result
     }
 
-    fn withhold(&self, direct: &mut Direct, fd: BorrowedFd<'_>, range: &Range<u64>) {
-        if direct.is_settled() {
-            self.file.files.chores.schedule(&self.file, SETTLE_AFTER);
+    /// As [`as_client`](Self::as_client), for a caller that holds both locks.
+    fn change<T>(
+        &self,
+        open: &mut Locked<'_>,
+        call: impl FnOnce(BorrowedFd<'_>) -> Result<T>,
+    ) -> Result<T> {
+        if open.route.is_err() && self.needs_lease.load(Relaxed) {
+            return Err(NO_LEASE);
         }
-        direct.withhold(&self.file, fd, range);
+        let result = open.unlocked(|fd| self.as_client(|| call(fd)));
+        if let Ok(direct) = &mut open.route {
+            direct.note_change();
+        }
+        result
     }
 
-    /// Settles the file, for a command that the device can then serve.
-    fn settle(&self, state: MappedRwLockWriteGuard<'_, State>) -> Result<Served> {
-        drop(state);
+    /// Withholds `range` from the device, if the file is leased.
+    fn withhold(&self, open: &mut Locked<'_>, range: &Range<u64>) {
+        let open = &mut **open;
+        let Ok(direct) = &mut open.route else { return };
+        if direct.withholds_nothing() {
+            self.file.services.pool.set_timer(&self.file, RESTORE_AFTER);
+        }
+        direct.withhold(&self.file, open.fd.as_fd(), range);
+    }
+
+    /// Releases `locks` and restores the withheld range, for a command that the device can then serve.
+    fn restore<L>(&self, locks: L) -> Served {
+        drop(locks);
         self.file.refresh();
-        Ok(Served::Direct)
+        Served::Direct
     }
 
     fn read(&self, offset: u64, buffer: View<'_>) -> Result<Served> {
-        if let Some(result) = self.on_kernel_route(|fd| buffer.read_from_file(fd, offset)) {
-            return result;
+        if let Some(open) = self.file.phase.read().open().filter(|open| open.route.is_err()) {
+            return buffer.read_from_file(&open.fd, offset).map(Served::Done);
         }
-        let (mut guard, range) = (self.lock()?, offset..offset + buffer.len() as u64);
-        let state = &mut *guard;
-        if let Ok(direct) = &mut state.route {
+        let (mut open, range) = (self.lock()?, offset..offset + buffer.len() as u64);
+        if let Ok(direct) = &mut open.route {
             if !direct.table.withholds(&range) {
                 return Ok(Served::Direct);
-            } else if direct.miss(&self.file) {
-                return self.settle(guard);
+            } else if direct.miss(&self.file) && self.file.changes.try_exclusive().is_some() {
+                return Ok(self.restore(open));
             }
-            self.withhold(direct, state.fd.as_fd(), &range);
         }
-        buffer.read_from_file(&state.fd, offset).map(Served::Done)
+        self.withhold(&mut open, &range);
+        open.clear_o_direct();
+        buffer.read_from_file(&open.fd, offset).map(Served::Done)
     }
 
     fn write(&self, offset: u64, data: View<'_>) -> Result<Served> {
         if data.is_empty() {
             return Ok(Served::Done(0));
         }
-        if !self.needs_lease.load(Relaxed)
-            && let Some(result) = self.on_kernel_route(|fd| {
-                self.change(|| data.write_to_file(fd, offset, ReadWriteFlags::empty()))
-            })
-        {
-            return result;
+        let call = |fd: BorrowedFd<'_>| data.write_to_file(fd, offset, ReadWriteFlags::empty());
+        if !self.needs_lease.load(Relaxed) {
+            let (_shared, phase) = (self.file.changes.shared(), self.file.phase.read());
+            let fd = phase.open().filter(|open| open.route.is_err()).map(|it| Arc::clone(&it.fd));
+            drop(phase);
+            if let Some(fd) = fd {
+                return self.as_client(|| call(fd.as_fd())).map(Served::Done);
+            }
         }
-        let (mut guard, range) = (self.lock_to_change()?, offset..offset + data.len() as u64);
-        let state = &mut *guard;
-        let overwrites = state.route.as_ref().is_ok_and(|direct| range.end <= direct.size);
-        // Only a watched file may be written by address: we must hear if it becomes setuid.
-        if let (true, Ok(direct)) = (overwrites && self.file.watch(state), &mut state.route) {
+        let (exclusive, mut open) = (self.file.changes.exclusive(), self.lock()?);
+        let range = offset..offset + data.len() as u64;
+        if let Ok(direct) = &mut open.route
+            && range.end <= direct.size
+        {
             if direct.table.withholds(&range) {
                 if direct.miss(&self.file) {
-                    return self.settle(guard);
+                    return Ok(self.restore((open, exclusive)));
                 }
             } else {
-                if !direct.table.writable {
-                    direct.allow_writes(&self.file, state.fd.as_fd())?;
+                if !direct.table.writable && self.file.volume.takes_writes() {
+                    self.allow_writes(&mut open)?;
                 }
-                if direct.table.translate(range, true, |_| {}).is_some() {
+                let table = open.route.as_ref().map(|direct| &direct.table);
+                if table.is_ok_and(|table| table.translate(range, true, |_| {}).is_some()) {
                     return Ok(Served::Direct);
                 }
             }
         }
-        self.write_locked(state, offset, data).map(Served::Done)
+        self.write_locked(&mut open, offset, data, call).map(Served::Done)
     }
 
-    fn append(&self, state: &mut State, data: View<'_>) -> Result<Served> {
-        let (len, end) = match &state.route {
-            Ok(Direct { size, .. }) => {
-                let size = *size;
-                self.write_locked(state, size, data).map(|len| (len, size + len as u64))?
-            }
-            Err(_) => {
-                let len = self
-                    .change(|| data.write_to_file(&state.fd, u64::MAX, ReadWriteFlags::APPEND))?;
-                (len, rustix::fs::tell(&state.fd)?)
-            }
-        };
+    /// As with a shared mapping, the first write sets mtime, so that it moves even if we then die.
+    fn allow_writes(&self, open: &mut Locked<'_>) -> Result<()> {
+        open.unlocked(|fd| self.while_alive(|| rustix::fs::futimens(fd, &MTIME_NOW)))?;
+        let open = &mut **open;
+        open.route.as_mut().map_or(Ok(()), |it| it.allow_writes(&self.file, open.fd.as_fd()))
+    }
+
+    fn append(&self, open: &mut Locked<'_>, data: View<'_>) -> Result<Served> {
+        // Under the lease too, since a call that stalls may find that an outsider has appended.
+        let call = |fd: BorrowedFd<'_>| data.write_to_file(fd, u64::MAX, ReadWriteFlags::APPEND);
+        let size = open.route.as_ref().map_or(0, |direct| direct.size);
+        let len = self.write_locked(open, size, data, call)?;
+        let end = if open.route.is_ok() { size + len as u64 } else { rustix::fs::tell(&open.fd)? };
         Ok(Served::Appended { len, end })
     }
 
-    fn write_locked(&self, state: &mut State, offset: u64, data: View<'_>) -> Result<usize> {
+    /// Makes `call`, which writes `data`, and does so at `offset` if the file is leased.
+    fn write_locked(
+        &self,
+        open: &mut Locked<'_>,
+        offset: u64,
+        data: View<'_>,
+        call: impl Fn(BorrowedFd<'_>) -> Result<usize>,
+    ) -> Result<usize> {
         let range = offset..offset + data.len() as u64;
-        let write = |fd: BorrowedFd<'_>| {
-            self.change(|| data.write_to_file(fd, offset, ReadWriteFlags::empty()))
-        };
-        if let Ok(direct) = &mut state.route
-            && self.bypasses_cache(direct, &range, data)
-        {
-            let fd = state.fd.as_fd();
-            direct.note_change();
-            rustix::fs::fcntl_setfl(fd, OWN_FLAGS | OFlags::DIRECT)?;
-            let written = write(fd);
-            rustix::fs::fcntl_setfl(fd, OWN_FLAGS).expect("O_DIRECT can always be cleared");
-            if let Err(reason) = direct.publish_written(&self.file, fd, range.clone()) {
-                self.file.revoke(state, reason);
+        if open.route.as_ref().is_ok_and(|direct| self.bypasses_cache(direct, &range, data)) {
+            open.set_o_direct()?;
+            let written = self.change(open, &call);
+            let open = &mut **open;
+            open.clear_o_direct();
+            if let Ok(direct) = &mut open.route
+                && let Err(reason) =
+                    direct.publish_written(&self.file, open.fd.as_fd(), range.clone())
+            {
+                self.file.revoke(open, reason);
             }
             // `O_DIRECT` gives up whole, where a buffered write stores what fits.
             if !matches!(written, Err(Errno::NOSPC | Errno::DQUOT)) {
                 return written;
             }
         }
-        let fd = state.fd.as_fd();
-        let Ok(direct) = &mut state.route else { return write(fd) };
-        self.withhold(direct, fd, &range);
-        direct.note_change();
-        let written = write(fd)?;
-        if written > 0 {
+        self.withhold(open, &range);
+        let written = self.change(open, call)?;
+        if let (Ok(direct), 1..) = (&mut open.route, written) {
             direct.size = direct.size.max(offset + written as u64);
-        }
-        if written >= LARGE_WRITE {
-            // An error comes again when the range is settled or synced.
-            let _ = crate::sys::fs::start_write_back(fd, offset, written as u64);
+            if written >= LARGE_WRITE {
+                // An error comes again when the range is restored or synced.
+                let _ = crate::sys::fs::start_write_back(open.fd.as_fd(), offset, written as u64);
+            }
         }
         Ok(written)
     }
@@ -234,7 +261,7 @@ impl ClientFile {
             || (range.start <= direct.size
                 && data.len() >= LARGE_WRITE
                 && self.file.volume.is_in_memory());
-        let runs = std::iter::successors(
+        let mut runs = std::iter::successors(
             Some((range.start, direct.table.extents.at(range.start))),
             |(at, run)| {
                 at.checked_add(run.len)
@@ -248,7 +275,7 @@ impl ClientFile {
             && data.as_ptr().addr().is_multiple_of(direct.memory_align)
             && !direct.table.withholds(range)
             // With reflink, XFS may move even an unshared block that lies near a shared one.
-            && runs.into_iter().all(|(_, run)| run.address.is_none() || !self.file.volume.reflink)
+            && runs.all(|(_, run)| run.address.is_none() || !self.file.volume.reflink)
     }
 
     /// Runs a call that allocates, frees or moves the blocks of `range`.
@@ -257,20 +284,17 @@ impl ClientFile {
         range: Range<u64>,
         call: impl FnOnce(BorrowedFd<'_>) -> Result<()>,
     ) -> Result<Served> {
-        let mut guard = self.lock_to_change()?;
-        let state = &mut *guard;
-        let fd = state.fd.as_fd();
-        let Ok(direct) = &mut state.route else {
-            return self.change(|| call(fd)).map(|()| Served::Done(0));
-        };
-        self.withhold(direct, fd, &range);
-        direct.note_change();
-        let result = self.change(|| call(fd));
-        match rustix::fs::fstat(fd) {
-            Ok(status) => direct.size = status.st_size as u64,
-            Err(errno) => self.file.revoke(state, Step::Map.failed(errno).into()),
+        let (exclusive, mut locked) = (self.file.changes.exclusive(), self.lock()?);
+        self.withhold(&mut locked, &range);
+        let result = self.change(&mut locked, call);
+        let open = &mut *locked;
+        if let Ok(direct) = &mut open.route {
+            match rustix::fs::fstat(&open.fd) {
+                Ok(status) => direct.size = status.st_size as u64,
+                Err(errno) => self.file.revoke(open, Step::Map.failed(errno).into()),
+            }
+            self.restore((locked, exclusive));
         }
-        self.settle(guard)?;
         result.map(|()| Served::Done(0))
     }
 
@@ -280,38 +304,44 @@ impl ClientFile {
         let zeros = SharedMemory::private(piece as usize).map_err(|_| Errno::NOMEM)?;
         zeros.prefer_huge_pages();
         loop {
-            let mut state = self.lock_to_change()?;
-            let now = rustix::fs::fstat(&state.fd)?.st_size as u64;
+            let (exclusive, mut open) = (self.file.changes.exclusive(), self.lock()?);
+            let now = rustix::fs::fstat(&open.fd)?.st_size as u64;
             if now >= size {
-                self.settle(state)?;
+                self.restore((open, exclusive));
                 return self.sync(true);
             }
             let len = (size - now).min(piece - now % self.file.volume.unit);
-            self.append(&mut state, zeros.view().slice(0, len as usize))?;
-            MappedRwLockWriteGuard::unlock_fair(state);
+            self.append(&mut open, zeros.view().slice(0, len as usize))?;
+            drop(open);
+            Exclusive::unlock_fair(exclusive);
         }
     }
 
     fn sync(&self, all: bool) -> Result<Served> {
         let shared = &self.file.shared;
-        let _turn = self.file.sync_turn.lock();
+        let _writeback = self.file.writeback.lock();
         let fd = {
-            let state = &mut *self.lock()?;
-            if let Ok(direct) = &mut state.route {
-                direct.stamp(&self.file, state.fd.as_fd());
+            let open = &mut *self.lock()?;
+            if open.route.is_ok()
+                && let Err(cause) = self.file.check_running(open.fd.as_fd())
+            {
+                self.file.revoke(open, cause.into());
+            }
+            if let Ok(direct) = &mut open.route {
+                direct.stamp(&self.file, open.fd.as_fd());
                 shared.note_stamp();
-                if !all && direct.is_settled() && !shared.has_unsynced_changes() {
+                if !all && direct.withholds_nothing() && !shared.has_unsynced_changes() {
                     return Ok(Served::Direct);
                 }
             }
-            Arc::clone(&state.fd)
+            Arc::clone(&open.fd)
         };
         // Both file systems flush the device's cache here, whether or not they have anything to write.
         shared.sync_changes(|| {
             if all { rustix::fs::fsync(&fd) } else { rustix::fs::fdatasync(&fd) }
         })?;
         // Writeback under the lock may have taken an error that was ours; wait until it is recorded.
-        drop(self.file.state.read());
+        drop(self.file.phase.read());
         Ok(Served::Done(0))
     }
 }

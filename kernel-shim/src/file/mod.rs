@@ -2,26 +2,43 @@
 //!
 //! The shim keeps one description of it, since a second would stop the lease.
 
+mod changes;
 mod direct;
 mod io;
 mod route;
 
+use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use byway_iommu_model::Mapping;
-use byway_nvme::control::{FileStatus, Reason};
+use byway_iommu_model::{Mapping, Reader};
+use byway_nvme::control::{FileStatus, Reason, Route};
 use byway_nvme::descriptor::{proc_path, reopen};
 use byway_nvme::losses::Counter;
 use byway_nvme_emu::FileState;
-use parking_lot::{Mutex, RwLock};
-use rustix::fs::{Advice, OFlags};
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
+use rustix::fs::{Advice, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
+use rustix::io::Errno;
 
+use self::changes::Changes;
 use self::direct::Direct;
 pub use self::io::ClientFile;
 use crate::files::Files;
+use crate::pool::STALL;
 use crate::served::Volume;
+use crate::services::Services;
+
+/// The times that a write sets.
+pub const MTIME_NOW: Timestamps = Timestamps {
+    last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+    last_modification: Timespec { tv_sec: 0, tv_nsec: UTIME_NOW },
+};
+
+const CONTENDED: Reason = Reason::OpenElsewhere { process: None };
+
+/// Setting atime can wait for the journal, which a poller's read must not.
+const OWN_FLAGS: OFlags = OFlags::NOATIME;
 
 /// A file's identity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -35,53 +52,122 @@ pub struct Inode {
 pub struct OwnedFile {
     pub inode: Inode,
     pub volume: Arc<Volume>,
+    pub services: Arc<Services>,
     pub mapping: Arc<Mapping>,
     pub shared: Arc<FileState>,
     pub lost_writes: Counter,
     files: Arc<Files>,
-    /// Shared for reads and writes on the kernel route; exclusive for all else.
-    state: RwLock<Life>,
-    /// Held by whatever waits for writeback outside `state`. The kernel reports a writeback error
-    /// once, so the next in turn must find it recorded.
-    sync_turn: Mutex<()>,
-    /// Failed tries for the direct route since the last reason to hope.
-    failures: AtomicU32,
+    changes: Changes,
+    /// Shared for relayed reads, and exclusive for all else. Its holder may wait for the disk, but
+    /// not for a thaw.
+    phase: RwLock<Phase>,
+    /// What `phase` held when it was last unlocked, for those who must not wait.
+    summary: Mutex<Option<Summary>>,
+    /// Held by whatever waits for writeback outside `phase`. The kernel reports a writeback error
+    /// once, so the next holder must find it recorded.
+    writeback: Mutex<()>,
+    /// Failed tries for the direct route since the last success or close event.
+    retries: AtomicU32,
 }
 
 #[derive(Debug)]
-enum Life {
+enum Phase {
     New,
-    Open(Box<State>),
+    Open(Box<Description>),
     Closed,
 }
 
+impl Phase {
+    fn open(&self) -> Option<&Description> {
+        if let Self::Open(description) = self { Some(description) } else { None }
+    }
+}
+
+/// The shim's open file description, and what goes with it.
 #[derive(Debug)]
-struct State {
+struct Description {
     fd: Arc<OwnedFd>,
     opens: u64,
     /// The description is writable only while a client's is: otherwise the file could not be
     /// executed, nor its volume be made read-only.
     writers: u64,
+    /// Whether `O_DIRECT` is set, for a write in progress.
+    o_direct: bool,
     marked: bool,
     watch: Option<i32>,
     /// The leased file, or why there is no lease.
     route: Result<Direct, Reason>,
 }
 
-impl Life {
-    fn open(&self) -> Option<&State> {
-        if let Self::Open(state) = self { Some(state) } else { None }
+impl Description {
+    fn route(&self) -> Route {
+        self.route.as_ref().map_or_else(|reason| Route::Kernel(reason.clone()), |_| Route::Direct)
     }
 
-    fn open_mut(&mut self) -> Option<&mut State> {
-        if let Self::Open(state) = self { Some(state) } else { None }
+    fn set_o_direct(&mut self) -> rustix::io::Result<()> {
+        rustix::fs::fcntl_setfl(&self.fd, OWN_FLAGS | OFlags::DIRECT)?;
+        self.o_direct = true;
+        Ok(())
+    }
+
+    /// A write that has yet to reach the file system then goes through the page cache.
+    fn clear_o_direct(&mut self) {
+        if std::mem::take(&mut self.o_direct) {
+            rustix::fs::fcntl_setfl(&self.fd, OWN_FLAGS).expect("O_DIRECT can always be cleared");
+        }
     }
 }
 
-const CONTENDED: Reason = Reason::OpenElsewhere { process: None };
+#[derive(Debug)]
+struct Summary {
+    fd: Arc<OwnedFd>,
+    opens: u64,
+    route: Route,
+}
 
-/// Setting atime can wait for the journal, which a poller's read must not.
-const OWN_FLAGS: OFlags = OFlags::NOATIME;
+/// The exclusive lock on a file's phase. It derefs to the description, for a file that is open.
+struct Locked<'f> {
+    file: &'f OwnedFile,
+    phase: RwLockWriteGuard<'f, Phase>,
+}
+
+impl Locked<'_> {
+    fn if_open(self) -> Option<Self> {
+        self.phase.open().is_some().then_some(self)
+    }
+
+    /// Runs `call` without the lock. The caller's window keeps the file open and the description
+    /// the same, but the lease may be gone afterwards.
+    fn unlocked<T>(&mut self, call: impl FnOnce(BorrowedFd<'_>) -> T) -> T {
+        let fd = Arc::clone(&self.fd);
+        RwLockWriteGuard::unlocked(&mut self.phase, || call(fd.as_fd()))
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Description;
+
+    fn deref(&self) -> &Description {
+        self.phase.open().expect("the file is open")
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Description {
+        let Phase::Open(description) = &mut *self.phase else { panic!("the file is open") };
+        description
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        *self.file.summary.lock() = self.phase.open().map(|open| Summary {
+            fd: Arc::clone(&open.fd),
+            opens: open.opens,
+            route: open.route(),
+        });
+    }
+}
 
 fn own_description(fd: BorrowedFd<'_>, writable: bool) -> rustix::io::Result<Arc<OwnedFd>> {
     let fd = reopen(fd, OWN_FLAGS | if writable { OFlags::RDWR } else { OFlags::RDONLY })?;
@@ -91,114 +177,143 @@ fn own_description(fd: BorrowedFd<'_>, writable: bool) -> rustix::io::Result<Arc
 }
 
 impl OwnedFile {
-    pub fn new(files: &Arc<Files>, volume: &Arc<Volume>, inode: Inode) -> Option<Arc<Self>> {
+    pub fn new(files: &Arc<Files>, services: &Arc<Services>, inode: Inode) -> Option<Arc<Self>> {
         let lost_writes = files.losses.counter()?;
         Some(Arc::new(Self {
             inode,
-            volume: Arc::clone(volume),
-            mapping: Arc::new(Mapping::new(volume.id)),
+            volume: Arc::clone(&services.volume),
+            services: Arc::clone(services),
+            mapping: Arc::new(Mapping::new(services.volume.id)),
             shared: Arc::new(FileState::reporting_to(lost_writes.word.clone())),
             lost_writes,
             files: Arc::clone(files),
-            state: RwLock::new(Life::New),
-            sync_turn: Mutex::default(),
-            failures: AtomicU32::new(0),
+            changes: Changes::default(),
+            phase: RwLock::new(Phase::New),
+            summary: Mutex::default(),
+            writeback: Mutex::default(),
+            retries: AtomicU32::new(0),
         }))
+    }
+
+    /// Locks the file, if it is open.
+    fn lock(&self) -> Option<Locked<'_>> {
+        Locked { file: self, phase: self.phase.write() }.if_open()
+    }
+
+    fn try_lock(&self) -> Option<Locked<'_>> {
+        Locked { file: self, phase: self.phase.try_write()? }.if_open()
     }
 
     /// Counts an open; see [`Files::join`]. Returns false if the file has closed for good.
     pub fn join(self: &Arc<Self>, path: BorrowedFd<'_>, writer: bool) -> std::io::Result<bool> {
-        let mut life = self.state.write();
-        match &mut *life {
-            Life::Closed => return Ok(false),
-            Life::New => {
-                let fd = own_description(path, writer).inspect_err(|_| self.close(&mut life))?;
-                let state = State {
+        let phase = self.phase.try_write_for(STALL).ok_or(Errno::TIMEDOUT)?;
+        let mut locked = Locked { file: self, phase };
+        match &mut *locked.phase {
+            Phase::Closed => return Ok(false),
+            Phase::New => {
+                let fd = own_description(path, writer).inspect_err(|_| self.close(&mut locked))?;
+                *locked.phase = Phase::Open(Box::new(Description {
                     fd,
                     opens: 1,
                     writers: writer.into(),
+                    o_direct: false,
                     marked: false,
                     watch: None,
                     route: Err(CONTENDED),
-                };
-                *life = Life::Open(Box::new(state));
+                }));
             }
-            Life::Open(state) => {
-                if writer && state.writers == 0 {
-                    self.replace_description(state, true)?;
+            Phase::Open(open) => {
+                if writer && open.writers == 0 {
+                    self.replace_description(open, true)?;
                 }
-                state.opens += 1;
-                state.writers += u64::from(writer);
+                open.opens += 1;
+                open.writers += u64::from(writer);
             }
         }
         Ok(true)
     }
 
-    /// Ends an open, whose window is already closed.
+    /// Ends an open, whose window is already closed. XFS may wait for a thaw when a writable
+    /// description closes.
     pub fn leave(self: &Arc<Self>, writer: bool) {
-        let mut life = self.state.write();
-        let Some(state) = life.open_mut() else { return };
-        self.collect_errors(state);
-        state.opens -= 1;
-        state.writers -= u64::from(writer);
-        if state.opens == 0 {
-            self.release(state, CONTENDED);
-            self.close(&mut life);
-        } else if writer && state.writers == 0 {
+        // Declared first, so that it is closed after the lock is released.
+        let _replaced;
+        let Some(mut locked) = self.lock() else { return };
+        let open = &mut *locked;
+        self.collect_errors(open);
+        open.opens -= 1;
+        open.writers -= u64::from(writer);
+        if open.opens == 0 {
+            self.release(open, CONTENDED);
+            // Until the description has closed, an `execve` must still stop at the gate.
+            let path = (writer && open.marked).then(|| reopen(open.fd.as_fd(), OFlags::PATH));
+            if let Some(Ok(path)) = path {
+                *self.summary.lock() = None;
+                open.fd = Arc::new(path);
+            }
+            self.close(&mut locked);
+        } else if writer && open.writers == 0 {
             // The writable description serves the readers just as well, if this fails.
-            let _ = self.replace_description(state, false);
-        } else if let (true, Ok(direct)) = (writer, &mut state.route) {
-            direct.stamp(self, state.fd.as_fd());
+            _replaced = self.replace_description(open, false);
+        } else if let (true, Ok(direct)) = (writer, &mut open.route) {
+            direct.stamp(self, open.fd.as_fd());
         }
     }
 
+    /// Returns the old one.
     fn replace_description(
         self: &Arc<Self>,
-        state: &mut State,
+        open: &mut Description,
         writable: bool,
-    ) -> rustix::io::Result<()> {
-        self.collect_errors(state);
+    ) -> rustix::io::Result<Arc<OwnedFd>> {
+        self.collect_errors(open);
         // Our own open would wait for our own lease.
-        self.revoke(state, CONTENDED);
-        state.fd = own_description(state.fd.as_fd(), writable)?;
-        Ok(())
+        self.revoke(open, CONTENDED);
+        let new = own_description(open.fd.as_fd(), writable)?;
+        Ok(std::mem::replace(&mut open.fd, new))
     }
 
     /// Records any failed writeback, which a description opened later might never hear of.
-    fn collect_errors(&self, state: &State) {
-        let _ = crate::page_cache::take_error(state.fd.as_fd())
+    fn collect_errors(&self, open: &Description) {
+        let _ = crate::page_cache::take_error(open.fd.as_fd())
             .inspect_err(|errno| self.shared.note_failure(*errno));
     }
 
-    fn close(&self, life: &mut Life) {
-        if let Life::Open(state) = std::mem::replace(life, Life::Closed) {
-            if state.marked {
-                let _ = self.files.gate.set_mark(state.fd.as_fd(), false);
+    fn close(&self, locked: &mut Locked<'_>) {
+        *self.summary.lock() = None;
+        if let Phase::Open(open) = std::mem::replace(&mut *locked.phase, Phase::Closed) {
+            if open.marked {
+                let _ = self.services.gate.set_mark(open.fd.as_fd(), false);
             }
-            state.watch.into_iter().for_each(|watch| self.files.keeper.unwatch(watch));
+            if let Some(watch) = open.watch {
+                self.files.monitor.unwatch(watch);
+            }
         }
         self.files.forget(self.inode);
     }
 
     /// Whether it has a second open, or anything keeps it off the direct route.
     pub fn is_shared(&self) -> bool {
-        self.state.read().open().is_some_and(|state| state.opens > 1 || state.route.is_err())
+        self.summary.lock().as_ref().is_some_and(|it| it.opens > 1 || !it.route.is_direct())
     }
 
-    pub fn status(&self) -> Option<FileStatus> {
-        let life = self.state.read();
-        let state = life.open()?;
-        let extents =
-            state.route.as_ref().map(|direct| direct.table.extents.clone()).unwrap_or_default();
+    /// Whether a change to it has stalled.
+    pub fn is_stalled(&self) -> bool {
+        self.changes.are_stalled()
+    }
+
+    pub fn status(&self, reader: &mut Reader) -> Option<FileStatus> {
+        let extents = self.mapping.table(&reader.enter()).extents.clone();
+        let (count, bytes) = (extents.count(), extents.memory_bytes());
+        let summary = self.summary.lock();
+        let Summary { fd, opens, route } = summary.as_ref()?;
+        let path = std::fs::read_link(proc_path(fd.as_fd())).unwrap_or_default();
         Some(FileStatus {
-            path: std::fs::read_link(proc_path(state.fd.as_fd()))
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into(),
-            route: state.route(),
-            opens: state.opens,
-            extents: extents.count() as u64,
-            table_bytes: extents.memory_bytes() as u64,
+            path: path.to_string_lossy().into(),
+            route: route.clone(),
+            opens: *opens,
+            extents: count as u64,
+            table_bytes: bytes as u64,
             device: self.inode.device,
             inode: self.inode.number,
             traffic: Default::default(),

@@ -1,4 +1,4 @@
-//! Moving a file between the kernel route and the direct route.
+//! Moving a file between the relayed route and the direct route.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -10,8 +10,9 @@ use byway_nvme_emu::spawn_vital;
 use rustix::io::Errno;
 
 use super::direct::{Direct, WHOLE};
-use super::{CONTENDED, OwnedFile, State};
+use super::{CONTENDED, Description, OwnedFile};
 use crate::page_cache;
+use crate::pool::STALL;
 use crate::sys::lease;
 
 const FIRST_RETRY: Duration = Duration::from_micros(100);
@@ -20,83 +21,107 @@ const LAST_RETRY: Duration = Duration::from_secs(2);
 const QUICK_WRITEBACK: u64 = 1 << 20;
 
 /// Why a try for the direct route stopped.
-enum Setback {
+enum AttachError {
     Refused(Reason),
-    /// There is much to write back first.
+    /// There is more than [`QUICK_WRITEBACK`] to write back first.
     Dirty,
 }
 
-impl<R: Into<Reason>> From<R> for Setback {
+impl<R: Into<Reason>> From<R> for AttachError {
     fn from(reason: R) -> Self {
         Self::Refused(reason.into())
     }
 }
 
-impl State {
-    pub(super) fn route(&self) -> Route {
-        self.route.as_ref().map_or_else(|reason| Route::Kernel(reason.clone()), |_| Route::Direct)
-    }
-}
-
 impl OwnedFile {
+    /// As [`refresh`](Self::refresh), for a client whose next request may be for another volume.
+    pub fn refresh_unless_stalled(self: &Arc<Self>) -> Route {
+        if self.volume.is_in_memory() {
+            return self.refresh();
+        }
+        let file = Arc::clone(self);
+        self.services.pool.run(move || file.refresh()).unwrap_or(Route::Kernel(Reason::Busy))
+    }
+
     /// Puts as much of the file on the direct route as can be, now.
     pub fn refresh(self: &Arc<Self>) -> Route {
         let mut written_back = false;
         loop {
-            let mut life = self.state.write();
-            let Some(state) = life.open_mut() else { return Route::Kernel(CONTENDED) };
-            match self.advance(state, written_back) {
-                Ok(()) => self.failures.store(0, Relaxed),
-                Err(Setback::Refused(reason)) => self.revoke(state, reason),
-                Err(Setback::Dirty) => {
-                    let fd = Arc::clone(&state.fd);
-                    drop(life);
-                    let _turn = self.sync_turn.lock();
+            let exclusive = self.changes.exclusive_unless_stalled();
+            let Some(mut open) = self.lock() else { return Route::Kernel(CONTENDED) };
+            match self.advance(&mut open, exclusive.is_none(), written_back) {
+                Ok(()) => self.retries.store(0, Relaxed),
+                Err(AttachError::Refused(reason)) => self.revoke(&mut open, reason),
+                Err(AttachError::Dirty) => {
+                    let fd = Arc::clone(&open.fd);
+                    drop((open, exclusive));
+                    let _writeback = self.writeback.lock();
                     let _ = page_cache::write_back(fd.as_fd(), &WHOLE)
                         .inspect_err(|errno| self.shared.note_failure(*errno));
                     written_back = true;
                     continue;
                 }
             }
-            return state.route();
+            return open.route();
         }
     }
 
-    fn advance(self: &Arc<Self>, state: &mut State, written_back: bool) -> Result<(), Setback> {
-        let fd = state.fd.as_fd();
+    /// With `stalled`, a change is in progress, so no extents can be read.
+    fn advance(
+        self: &Arc<Self>,
+        open: &mut Description,
+        stalled: bool,
+        written_back: bool,
+    ) -> Result<(), AttachError> {
+        let fd = open.fd.as_fd();
         let too_dirty = || {
             !written_back
                 && page_cache::unwritten_bytes(fd, &WHOLE)
                     .is_ok_and(|bytes| bytes > QUICK_WRITEBACK)
         };
+        self.check_running(fd)?;
+        // Even a relayed file has the mark, by which the gate hears of an `execve`.
+        if !open.marked {
+            self.services.gate.set_mark(fd, true).map_err(|errno| Step::Mark.failed(errno))?;
+            open.marked = true;
+        }
         if self.volume.is_paused() {
             return Err(Reason::Paused.into());
         }
-        if let Ok(direct) = &mut state.route {
-            return if direct.is_settled() {
+        if let Ok(direct) = &mut open.route {
+            return if direct.withholds_nothing() {
+                Ok(())
+            } else if stalled {
+                self.services.pool.set_timer(self, STALL);
                 Ok(())
             } else if too_dirty() {
-                Err(Setback::Dirty)
+                Err(AttachError::Dirty)
             } else {
-                Ok(direct.settle(self, fd)?)
+                Ok(direct.restore(self, fd)?)
             };
+        } else if stalled {
+            return Err(Reason::Busy.into());
         }
         self.volume.check_file(fd)?;
-        if !state.marked {
-            self.files.gate.set_mark(fd, true).map_err(|errno| Step::Mark.failed(errno))?;
-            state.marked = true;
-        }
-        self.files.keeper.take_lease(self, fd).map_err(|errno| match errno {
+        self.files.monitor.take_lease(self, fd).map_err(|errno| match errno {
             Errno::AGAIN => CONTENDED,
             errno => Step::Lease.failed(errno).into(),
         })?;
         let direct = if too_dirty() {
-            Err(Setback::Dirty)
+            Err(AttachError::Dirty)
         } else {
-            self.protect(fd).and_then(|()| Direct::attach(self, fd)).map_err(Setback::from)
+            self.protect(fd).and_then(|()| Direct::attach(self, fd)).map_err(AttachError::from)
         };
-        state.route = Ok(direct.inspect_err(|_| self.let_go(fd))?);
+        open.route = Ok(direct.inspect_err(|_| self.release_lease(fd))?);
         Ok(())
+    }
+
+    pub(super) fn check_running(&self, fd: BorrowedFd<'_>) -> Result<(), Cause> {
+        if self.services.is_running(&self.files, fd) {
+            return Ok(());
+        }
+        self.services.note_stopped(&self.files);
+        Err(Cause::VolumeStopped)
     }
 
     /// Has the guard, if there is one, pin the blocks of the leased file.
@@ -109,100 +134,100 @@ impl OwnedFile {
     }
 
     /// Gives up the guard's protection and the lease.
-    fn let_go(&self, fd: BorrowedFd<'_>) {
-        self.volume.guard.iter().for_each(|guard| guard.release(fd));
-        self.files.keeper.release_lease(fd);
+    fn release_lease(&self, fd: BorrowedFd<'_>) {
+        if let Some(guard) = &self.volume.guard {
+            guard.release(fd);
+        }
+        self.files.monitor.release_lease(fd);
     }
 
     /// Withdraws the table and gives up the lease, if there is one.
-    pub(super) fn release(&self, state: &mut State, reason: Reason) {
-        if let Ok(direct) = std::mem::replace(&mut state.route, Err(reason)) {
-            direct.withdraw(self, state.fd.as_fd());
-            self.let_go(state.fd.as_fd());
+    pub(super) fn release(&self, open: &mut Description, reason: Reason) {
+        open.clear_o_direct();
+        if let Ok(direct) = std::mem::replace(&mut open.route, Err(reason)) {
+            direct.withdraw(self, open.fd.as_fd());
+            self.release_lease(open.fd.as_fd());
         }
     }
 
-    /// Puts the file on the kernel route, and arranges to try the direct route again.
-    pub(super) fn revoke(self: &Arc<Self>, state: &mut State, reason: Reason) {
+    /// Puts the file on the relayed route, and arranges to try the direct route again.
+    pub(super) fn revoke(self: &Arc<Self>, open: &mut Description, reason: Reason) {
         // Without a watch the timer alone brings the file back.
-        self.watch(state);
-        self.release(state, reason);
-        let delay = FIRST_RETRY * (1 << self.failures.fetch_add(1, Relaxed).min(16));
-        self.files.chores.schedule(self, delay.min(LAST_RETRY));
+        open.watch = open.watch.or_else(|| self.files.monitor.watch(self, open.fd.as_fd()).ok());
+        self.release(open, reason);
+        let delay = FIRST_RETRY * (1 << self.retries.fetch_add(1, Relaxed).min(16));
+        self.services.pool.set_timer(self, delay.min(LAST_RETRY));
     }
 
-    /// Returns whether the file is watched.
-    pub(super) fn watch(self: &Arc<Self>, state: &mut State) -> bool {
-        state.watch = state.watch.or_else(|| self.files.keeper.watch(self, state.fd.as_fd()).ok());
-        state.watch.is_some()
-    }
-
-    /// The file's timer has run out.
-    pub fn tend(self: &Arc<Self>) {
+    pub fn on_timer(self: &Arc<Self>) {
         let rest =
-            self.state.read().open().and_then(|state| state.route.as_ref().ok()?.time_to_settle());
+            self.phase.read().open().and_then(|open| open.route.as_ref().ok()?.time_to_restore());
         match rest {
-            Some(delay) => self.files.chores.schedule(self, delay),
+            Some(delay) => self.services.pool.set_timer(self, delay),
             None => drop(self.refresh()),
         }
     }
 
     /// Someone has closed the file, so the lease may be free.
     pub fn on_close(self: &Arc<Self>) {
-        self.failures.store(0, Relaxed);
-        self.files.chores.schedule(self, Duration::ZERO);
+        self.retries.store(0, Relaxed);
+        self.services.pool.set_timer(self, Duration::ZERO);
     }
 
     /// Someone may be waiting to open or truncate the file.
     pub fn on_lease_break(self: &Arc<Self>) {
-        self.urgently(|file, state| {
-            if state.route.is_ok() && !lease::is_intact(state.fd.as_fd()) {
-                // The close event is the likely cue; the timer is for `truncate`, which has none.
-                file.failures.store(3, Relaxed);
-                file.revoke(state, CONTENDED);
+        self.handle_event(|file, open| {
+            if !lease::is_intact(open.fd.as_fd()) {
+                // A close event usually brings the file back; the timer is for `truncate`, which has none.
+                file.retries.store(3, Relaxed);
+                file.revoke(open, CONTENDED);
             }
         });
     }
 
     /// Another process has changed the file behind the lease, and may have freed its blocks.
     pub fn on_foreign_change(self: &Arc<Self>) {
-        self.urgently(|file, state| {
-            if state.route.is_ok() {
-                file.revoke(state, CONTENDED);
-            }
-        });
+        self.handle_event(|file, open| file.revoke(open, CONTENDED));
     }
 
     /// The file may have become setuid, had its times set, or got writers who are not trusted.
     pub fn on_attribute_change(self: &Arc<Self>) {
-        self.urgently(|file, state| {
-            let Ok(direct) = &mut state.route else { return };
-            match file.volume.check_file(state.fd.as_fd()) {
-                Ok(_) => direct.forbid_writes(file, state.fd.as_fd()),
-                Err(cause) => file.revoke(state, cause.into()),
+        self.handle_event(|file, open| match file.volume.check_file(open.fd.as_fd()) {
+            Err(cause) => file.revoke(open, cause.into()),
+            Ok(_) => {
+                if let Ok(direct) = &mut open.route {
+                    direct.forbid_writes(file, open.fd.as_fd());
+                }
             }
         });
     }
 
-    /// Runs `action` under the lock: on this thread if nothing can make it wait, else on its own.
-    fn urgently(self: &Arc<Self>, action: fn(&Arc<Self>, &mut State)) {
-        if let Some(mut life) = self.state.try_write() {
-            let Some(state) = life.open_mut() else { return };
-            if state.route.as_ref().is_err()
-                || state.route.as_ref().is_ok_and(|direct| direct.withdraws_at_once(self))
+    /// Runs `action` under the lock, if the file is leased: on this thread if nothing can make it
+    /// wait, and else on its own.
+    ///
+    /// It comes after the change in progress, which has checked that its client is alive. So no
+    /// change by a reaped process can start after an outsider's open, unless it has stalled.
+    fn handle_event(self: &Arc<Self>, action: fn(&Arc<Self>, &mut Description)) {
+        if let Some(mut open) = self.try_lock() {
+            let Ok(direct) = &open.route else { return };
+            if direct.withdraws_at_once(self)
+                && let Some(_exclusive) = self.changes.try_exclusive()
             {
-                return action(self, state);
+                return action(self, &mut open);
             }
         }
-        let run = |file: Arc<Self>| {
-            let deadline = file.files.watchdog.deadline();
+        let job = || {
+            let (file, deadline) = (Arc::clone(self), self.files.watchdog.deadline());
             move || {
-                file.state.write().open_mut().into_iter().for_each(|state| action(&file, state));
+                let _exclusive = file.changes.exclusive_unless_stalled();
+                if let Some(mut open) = file.lock().filter(|open| open.route.is_ok()) {
+                    action(&file, &mut open);
+                }
                 drop(deadline);
             }
         };
-        if spawn_vital("byway-revoke", run(Arc::clone(self))).is_err() {
-            run(Arc::clone(self))();
+        if spawn_vital("byway-revoke", job()).is_err() {
+            self.services.pool.spawn(job());
         }
     }
 }

@@ -2,30 +2,42 @@
 //!
 //! The host gets a PASID of its own, whose only window is onto the disk's file.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use byway_iommu_model::{Access, Pasid};
 use byway_nvme::disk::{Shape, Source};
 use byway_nvme::vendor::{Handle, WindowId};
-use byway_nvme_emu::{Client, Namespaces, OpCounts};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use byway_nvme_emu::{Client, Namespaces, OpCounts, Process};
+use rustix::event::PollFlags;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
-use super::Session;
 use super::running::Running;
+use super::{Session, close_window, first};
 use crate::daemon::Shared;
 use crate::error::Refusal;
 use crate::file::ClientFile;
+use crate::sys::has_event;
+use crate::sys::process::peer_pidfd;
+use crate::tenant::Tenant;
+
+/// A host's window. It closes as soon as the controller has ended, since other writers of the file
+/// wait for that if the host has exited.
+struct HostWindow(Arc<Shared>, Arc<Tenant>, WindowId);
+
+impl Drop for HostWindow {
+    fn drop(&mut self) {
+        close_window(&self.0, &self.1, self.2);
+    }
+}
 
 /// A host that has the disk, or was the last to.
 #[derive(Debug)]
 struct Host {
     source: Source,
-    window: WindowId,
     controller: Running,
 }
 
@@ -56,11 +68,11 @@ impl Session {
         fds: &[OwnedFd],
     ) -> Result<(), Refusal> {
         shape.check().map_err(|why| Refusal::new(Errno::INVAL, why))?;
-        let socket = fds.first().filter(|fd| is_unix_stream(fd));
+        let socket = Some(first(fds)?).filter(|fd| is_unix_stream(*fd));
         let socket = socket.ok_or(Refusal::new(Errno::NOTSOCK, "a host needs a UNIX stream"))?;
-        let socket = UnixStream::from(socket.try_clone()?);
-        if self.disk.lock().present.as_ref().is_some_and(|host| !has_left(&host.controller.socket))
-        {
+        let socket = UnixStream::from(socket.try_clone_to_owned()?);
+        let is_connected = |host: &Host| !has_event(&host.controller.socket, PollFlags::RDHUP);
+        if self.disk.lock().present.as_ref().is_some_and(is_connected) {
             return Err(Refusal::new(Errno::BUSY, "another host has the disk"));
         }
         // A routed host's commands may wait for a function that only this client's next requests start.
@@ -69,23 +81,34 @@ impl Session {
         if self.disk.lock().present.as_ref().is_some_and(lingers) {
             return Err(Refusal::new(Errno::AGAIN, "the last host's commands have not ended"));
         }
-        self.detach_disk(shared, |_| true);
+        self.detach_disk(|_| true);
 
         let (device, budgets) = (&shared.files.device, self.tenant.controllers.clone());
         let pasid = device.new_pasid();
+        let process = match peer_pidfd(socket.as_fd()) {
+            // The process that connected has passed the socket on, and been reaped.
+            Err(Errno::SRCH | Errno::INVAL) => None,
+            pidfd => Some(device.watch_process(pidfd?, Some(socket.try_clone()?.into()))?),
+        };
         let (handle, router) = match source {
-            Source::File(window) => (self.lend(shared, window, pasid, &shape)?, None),
+            Source::File(window) => {
+                (self.lend(shared, window, pasid, process.clone(), &shape)?, None)
+            }
             // The host gets no window at all: zero is never one.
             Source::Routed => {
                 (Handle { nsid: 0, window: WindowId(0) }, Some(self.routing.disk()?.id()))
             }
         };
-        let controller = device
-            .new_client(pasid, Namespaces::Disk { handle, shape }, budgets)
-            .inspect(|client| router.into_iter().for_each(|router| client.route_through(router)))
-            .and_then(|client| Running::start(shared, client, socket))
-            .inspect_err(|_| self.withdraw(shared, handle.window))?;
-        self.disk.lock().present = Some(Host { source, window: handle.window, controller });
+        let window = HostWindow(Arc::clone(shared), Arc::clone(&self.tenant), handle.window);
+        let client = device.new_client(pasid, Namespaces::Disk { handle, shape }, budgets)?;
+        if let Some(router) = router {
+            client.route_through(router);
+        }
+        if let Some(process) = process {
+            client.set_process(process);
+        }
+        let controller = Running::start(shared, client, socket, window)?;
+        self.disk.lock().present = Some(Host { source, controller });
         Ok(())
     }
 
@@ -95,6 +118,7 @@ impl Session {
         shared: &Shared,
         window: WindowId,
         pasid: Pasid,
+        host: Option<Arc<Process>>,
         shape: &Shape,
     ) -> Result<Handle, Refusal> {
         let (file, flags) = self.file(window)?;
@@ -111,6 +135,7 @@ impl Session {
         let kernel = Box::new(ClientFile {
             file,
             client: Arc::clone(&self.credentials),
+            processes: [Arc::clone(&self.process)].into_iter().chain(host).collect(),
             needs_lease: Arc::default(),
         });
         let handle =
@@ -120,23 +145,18 @@ impl Session {
     }
 
     /// Disconnects the host if its disk's source is `going`, and waits for its commands in flight.
-    pub(super) fn detach_disk(&self, shared: &Shared, going: impl FnOnce(Source) -> bool) {
+    pub(super) fn detach_disk(&self, going: impl FnOnce(Source) -> bool) {
         let Some(host) = self.disk.lock().present.take_if(|host| going(host.source)) else {
             return;
         };
         let client = Arc::clone(&host.controller.client);
         drop(host.controller);
-        self.withdraw(shared, host.window);
         let mut hosts = self.disk.lock();
         hosts.past_ops = hosts.past_ops + client.ops();
     }
 }
 
-fn is_unix_stream(fd: &OwnedFd) -> bool {
+fn is_unix_stream(fd: BorrowedFd<'_>) -> bool {
     sockopt::socket_domain(fd) == Ok(AddressFamily::UNIX)
         && sockopt::socket_type(fd) == Ok(SocketType::STREAM)
-}
-
-fn has_left(socket: &UnixStream) -> bool {
-    poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
 }

@@ -7,12 +7,12 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use byway_iommu_model::Pasid;
 use byway_nvme::notify::{CLASSIFIER_DATA, Routing};
-use byway_nvme_emu::{Attachment, Budgets, RoutedDisk};
+use byway_nvme_emu::{Attachment, RoutedDisk};
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
+use super::Session;
 use crate::daemon::Shared;
 use crate::error::Refusal;
 
@@ -39,8 +39,7 @@ impl Roles {
     pub fn answer(
         &self,
         shared: &Shared,
-        pasid: Pasid,
-        budgets: &Budgets,
+        session: &Session,
         request: Routing,
         fds: &[OwnedFd],
     ) -> Result<Vec<OwnedFd>, Refusal> {
@@ -72,12 +71,22 @@ impl Roles {
             Routing::AwaitVacancy(token) => find(token)?.await_vacancy(),
             Routing::Attach(offer) => {
                 let disk = find(offer.token)?;
-                let (attachment, fds) =
-                    disk.attach(&shared.files.device, pasid, budgets, offer, &read_image(fds)?)?;
+                let (attachment, fds) = disk.attach(
+                    &shared.files.device,
+                    session.pasid,
+                    Arc::clone(&session.process),
+                    &session.tenant.controllers,
+                    offer,
+                    &read_image(fds)?,
+                )?;
                 *self.attachment.lock() = Some(attachment);
                 return Ok(fds.into());
             }
-            Routing::Detach => self.attachment.lock().iter().for_each(Attachment::detach),
+            Routing::Detach => {
+                if let Some(attachment) = &*self.attachment.lock() {
+                    attachment.detach();
+                }
+            }
         }
         Ok(Vec::new())
     }
@@ -94,10 +103,10 @@ impl Roles {
 }
 
 fn read_image(fds: &[OwnedFd]) -> Result<Vec<u8>, Refusal> {
-    let file = fds.first().ok_or(Errno::BADF)?;
+    let file = super::first(fds)?;
     // Only memory has seals, and reading any other file could take as long as its server likes.
     rustix::fs::fcntl_get_seals(file)?;
-    let file = File::from(file.try_clone()?);
+    let file = File::from(file.try_clone_to_owned()?);
     let len = file.metadata()?.len();
     if len > MAX_IMAGE {
         return Err(Refusal::new(Errno::FBIG, "the classifier is too large"));

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use byway_nvme_emu::{Client, Controller};
@@ -19,24 +19,33 @@ pub struct Running {
 }
 
 impl Running {
-    /// Serves vfio-user on `socket`.
+    /// Serves vfio-user on `socket`. `held` is dropped once the last command has ended.
     pub fn start(
         shared: &Arc<Shared>,
         client: Arc<Client>,
         socket: UnixStream,
+        held: impl Send + 'static,
     ) -> io::Result<Self> {
         let mut running = Self { client, socket: Arc::new(socket), thread: None };
         let (shared, client, socket) =
             (Arc::clone(shared), Arc::clone(&running.client), Arc::clone(&running.socket));
+        let (report, started) = mpsc::sync_channel(1);
         let serve = move || {
-            let controller = Controller::new(&shared.files.device, client);
-            if let Err(error) = controller.and_then(|mut controller| controller.serve(&socket)) {
-                tracing::debug!("a controller's connection ended: {error}");
+            match Controller::new(&shared.files.device, client) {
+                Err(error) => drop(report.send(Err(error))),
+                Ok(mut controller) => {
+                    let _ = report.send(Ok(()));
+                    if let Err(error) = controller.serve(&socket) {
+                        tracing::debug!("a controller's connection ended: {error}");
+                    }
+                }
             }
+            drop(held);
             let _ = socket.shutdown(Shutdown::Both);
         };
         running.thread =
             Some(std::thread::Builder::new().name("byway-control".into()).spawn(serve)?);
+        started.recv().map_err(io::Error::other)??;
         Ok(running)
     }
 
@@ -55,6 +64,8 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Both);
-        self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }

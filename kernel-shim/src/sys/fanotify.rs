@@ -1,9 +1,12 @@
-//! Events on single inodes (fanotify(7)): permission for opens, and news of changes.
+//! Events on single inodes (fanotify(7)): permission for opens, and changes.
 
+use std::ffi::CStr;
 use std::mem::{offset_of, zeroed};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use rustix::io::Result;
+use byway_nvme::descriptor::proc_path;
+use rustix::io::{Errno, Result};
+use rustix::path::Arg;
 
 use super::{check, owned};
 
@@ -19,21 +22,33 @@ pub fn new_group() -> Result<OwnedFd> {
     unsafe { owned(libc::fanotify_init(flags, event_flags as u32)) }
 }
 
-/// Adds or removes the mark on one inode.
+/// Adds or removes the mark on one inode. `file` may be an `O_PATH` descriptor.
 pub fn set_mark(group: BorrowedFd<'_>, file: BorrowedFd<'_>, marked: bool) -> Result<()> {
-    mark(group, file, libc::FAN_OPEN_PERM, marked)
+    let events = libc::FAN_OPEN_PERM | libc::FAN_OPEN_EXEC_PERM;
+    match mark(group, file, None, events, marked) {
+        Err(Errno::BADF) => {
+            proc_path(file).into_with_c_str(|path| mark(group, file, Some(path), events, marked))
+        }
+        result => result,
+    }
 }
 
-fn mark(group: BorrowedFd<'_>, file: BorrowedFd<'_>, events: u64, marked: bool) -> Result<()> {
+/// Marks the file at `path`, or else `file` itself.
+fn mark(
+    group: BorrowedFd<'_>,
+    file: BorrowedFd<'_>,
+    path: Option<&CStr>,
+    events: u64,
+    marked: bool,
+) -> Result<()> {
     let action = if marked { libc::FAN_MARK_ADD } else { libc::FAN_MARK_REMOVE };
-    // SAFETY: a null path means the descriptor's own inode.
-    check(unsafe {
-        libc::fanotify_mark(group.as_raw_fd(), action, events, file.as_raw_fd(), std::ptr::null())
-    })
-    .map(drop)
+    let path = path.map_or(std::ptr::null(), CStr::as_ptr);
+    // SAFETY: the path is null or ends with a NUL.
+    check(unsafe { libc::fanotify_mark(group.as_raw_fd(), action, events, file.as_raw_fd(), path) })
+        .map(drop)
 }
 
-/// News of changes to marked files. Unlike inotify's, it says which process made them.
+/// Events for changes to marked files. Unlike inotify's, they say which process made them.
 #[derive(Debug)]
 pub struct Changes(OwnedFd);
 
@@ -67,7 +82,7 @@ impl Changes {
     }
 
     pub fn set_mark(&self, file: BorrowedFd<'_>, marked: bool) -> Result<()> {
-        mark(self.0.as_fd(), file, libc::FAN_MODIFY | libc::FAN_ATTRIB, marked)
+        mark(self.0.as_fd(), file, None, libc::FAN_MODIFY | libc::FAN_ATTRIB, marked)
     }
 
     /// Takes a batch of events, and returns whether there were any.
@@ -100,13 +115,17 @@ impl AsFd for Changes {
 }
 
 /// Allows one waiting open, if there is one. The kernel opens the file for us first, which breaks
-/// the daemon's lease on it and blocks until that is released.
-pub fn allow_next(group: BorrowedFd<'_>) {
+/// the daemon's lease on it and blocks until that is released. For an `execve`, it calls
+/// `before_exec` with the file first.
+pub fn allow_next(group: BorrowedFd<'_>, before_exec: impl FnOnce(BorrowedFd<'_>)) {
     // SAFETY: zero is a valid event, and the kernel writes at most one. Its descriptor is ours to
     // close; the response only quotes its number.
     unsafe {
         let (group, mut event) = (group.as_raw_fd(), zeroed::<libc::fanotify_event_metadata>());
         if libc::read(group, (&raw mut event).cast(), size_of_val(&event)) > 0 && event.fd >= 0 {
+            if event.mask & libc::FAN_OPEN_EXEC_PERM != 0 {
+                before_exec(BorrowedFd::borrow_raw(event.fd));
+            }
             // Closed first, so that it cannot stop the lease once the outsider has left.
             libc::close(event.fd);
             let response = libc::fanotify_response { fd: event.fd, response: libc::FAN_ALLOW };

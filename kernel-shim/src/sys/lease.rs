@@ -16,11 +16,11 @@ fn fcntl(file: BorrowedFd<'_>, command: libc::c_int, argument: libc::c_int) -> R
     check(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) })
 }
 
-/// Takes a write lease, whose break is signalled to the thread `keeper` alone. Fails with `EAGAIN`
+/// Takes a write lease, whose break is signalled to the thread `monitor` alone. Fails with `EAGAIN`
 /// while the file has another description.
-pub fn take(file: BorrowedFd<'_>, keeper: Pid) -> Result<()> {
+pub fn take(file: BorrowedFd<'_>, monitor: Pid) -> Result<()> {
     // Releasing a lease resets both settings, so they are made each time.
-    let owner = [F_OWNER_TID, keeper.as_raw_nonzero().get()];
+    let owner = [F_OWNER_TID, monitor.as_raw_nonzero().get()];
     // SAFETY: the argument has the layout of `struct f_owner_ex`.
     check(unsafe { libc::fcntl(file.as_raw_fd(), F_SETOWN_EX, owner.as_ptr()) })?;
     fcntl(file, F_SETSIG, libc::SIGRTMIN())?;

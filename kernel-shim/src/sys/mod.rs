@@ -7,9 +7,15 @@ pub mod fs;
 pub mod lease;
 pub mod process;
 
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
+
+/// Whether `poll` reports one of `events`, a hang-up or an error now.
+pub fn has_event(fd: impl AsFd, events: PollFlags) -> bool {
+    poll(&mut [PollFd::new(&fd, events)], Some(&Timespec::default())) == Ok(1)
+}
 
 /// A C function's result, where a negative one means that `errno` is set.
 fn check<T: Into<i64> + Copy>(result: T) -> Result<T> {

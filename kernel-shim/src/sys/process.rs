@@ -1,12 +1,12 @@
-//! File system identities, a peer's groups, signals, and a timer that kills.
+//! File system identities, a socket's peer, signals, and a timer that kills.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::io::{Errno, Result};
 use rustix::process::{Gid, Uid};
 
-use super::check;
+use super::{check, owned};
 
 /// Sets the ids by which file systems judge the calling thread.
 pub fn set_fs_ids(uid: Uid, gid: Gid) -> Result<()> {
@@ -59,6 +59,22 @@ pub fn peer_ids(socket: BorrowedFd<'_>) -> Result<(i32, Uid, Gid)> {
         )
     })?;
     Ok((peer.pid, Uid::from_raw(peer.uid), Gid::from_raw(peer.gid)))
+}
+
+/// A pidfd for the process that connected a socket's other end, in whichever PID namespace.
+pub fn peer_pidfd(socket: BorrowedFd<'_>) -> Result<OwnedFd> {
+    let (mut pidfd, mut len) = (-1, size_of::<libc::c_int>() as libc::socklen_t);
+    // SAFETY: the buffer has the `len` bytes that we state, and gets a new descriptor.
+    unsafe {
+        check(libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERPIDFD,
+            (&raw mut pidfd).cast(),
+            &raw mut len,
+        ))?;
+        owned(pidfd)
+    }
 }
 
 /// Blocks every signal that can be, in this thread and those that it starts.

@@ -26,6 +26,7 @@ tests![
     a_waiting_outsider_survives_the_daemon(killed),
     a_waiting_outsider_survives_the_daemon(stopped),
     the_daemon_ends_with_its_gate,
+    a_stopped_gate_holds_nobody_for_long,
     one_slow_revocation_holds_up_no_other_file,
     outsiders_get_in_when_the_daemon_has_no_descriptors,
     openers_are_answered_while_files_come_and_go,
@@ -33,6 +34,7 @@ tests![
     revocation_works_again_and_again(ext4_on_disk),
     a_change_that_breaks_no_lease_still_revokes(ext4),
     a_change_that_breaks_no_lease_still_revokes(xfs),
+    a_change_of_attributes_is_checked_on_a_read_only_file,
     closing_releases_the_lease(ext4),
     closing_releases_the_lease(ext4_on_disk),
     a_thousand_leases_break_at_once,
@@ -121,6 +123,19 @@ fn gate_of(rig: &Rig) -> Result<Pid> {
     pids.into_iter().find(is_gate).and_then(Pid::from_raw).context("the daemon has no gate")
 }
 
+/// Waits until some open is blocked on a lease.
+fn await_lease_break() -> Result<()> {
+    eventually("an open waits for the lease", || {
+        Ok(fs::read_to_string("/proc/locks")?.contains("BREAKING"))
+    })
+}
+
+fn await_state(pid: u32, state: &str) -> Result<()> {
+    eventually(&format!("process {pid} is {state}"), || {
+        Ok(fs::read_to_string(format!("/proc/{pid}/status"))?.contains(&format!("({state})")))
+    })
+}
+
 /// The signal comes while the gate is reading the outsider's event, behind a slow write.
 fn a_waiting_outsider_survives_the_daemon(signal: Signal) -> Result<()> {
     let mut recorder = Recorder::start(ext4_on_disk())?;
@@ -132,9 +147,9 @@ fn a_waiting_outsider_survives_the_daemon(signal: Signal) -> Result<()> {
     writer.start(0, Op::Mark { offset: 0, len: 4096, marker: 0x11 })?;
     eventually("the write is under way", || Ok(recorder.progress()?.delayed > 0))?;
     let outsider = thread::spawn(move || fs::read(path));
-    thread::sleep(Duration::from_millis(100));
+    await_lease_break()?;
     rig.daemon.signal(signal)?;
-    thread::sleep(Duration::from_millis(100));
+    await_state(rig.daemon.pid(), if signal == Signal::STOP { "stopped" } else { "zombie" })?;
     rig.daemon.kill()?;
     same(&outsider.join().expect("no panic")?[4096..], &bytes(0, MIB)[4096..])?;
     eventually("the gate has gone", || {
@@ -152,6 +167,19 @@ fn the_daemon_ends_with_its_gate() -> Result<()> {
     rig.daemon.kill()
 }
 
+fn a_stopped_gate_holds_nobody_for_long() -> Result<()> {
+    let mut rig = Rig::new()?;
+    let (path, gate) = (rig.volume.file("file", &bytes(0, 4096))?, gate_of(&rig)?);
+    let _file = rig.direct(&path)?;
+    rustix::process::kill_process(gate, Signal::STOP)?;
+    await_state(gate.as_raw_pid() as u32, "stopped")?;
+    let outsider = thread::spawn(move || fs::read(path));
+    eventually("the outsider gets in", || Ok(outsider.is_finished()))?;
+    same(&outsider.join().expect("no panic")?, &bytes(0, 4096))?;
+    rustix::process::kill_process(gate, Signal::STOP)?;
+    rig.daemon.stop()
+}
+
 fn one_slow_revocation_holds_up_no_other_file() -> Result<()> {
     let mut recorder = Recorder::start(ext4_on_disk())?;
     let rig = Rig::serve(recorder.mount()?)?;
@@ -165,7 +193,7 @@ fn one_slow_revocation_holds_up_no_other_file() -> Result<()> {
     eventually("the write is under way", || Ok(recorder.progress()?.delayed > 0))?;
     thread::scope(|scope| {
         let blocked = scope.spawn(|| outsider.open(0, &slow, Flags::READ));
-        thread::sleep(Duration::from_millis(100));
+        await_lease_break()?;
         File::open(&quick)?;
         ensure!(recorder.progress()?.delayed > 0, "the open waited for another file's write");
         blocked.join().expect("no panic")
@@ -260,6 +288,18 @@ fn a_change_that_breaks_no_lease_still_revokes(spec: Spec) -> Result<()> {
         file.write_all_at(b"new", 0)?;
         Ok(fs::metadata(&path)?.modified()? > std::time::UNIX_EPOCH)
     })
+}
+
+/// The flag is set through a descriptor of access mode 3, whose open came before the lease.
+fn a_change_of_attributes_is_checked_on_a_read_only_file() -> Result<()> {
+    let rig = Rig::new()?;
+    let path = rig.volume.file("file", &bytes(0, 8192))?;
+    let (for_ioctl, file) = (sys::open_for_ioctl(&path)?, rig.rt.open(&path)?);
+    await_direct(&file)?;
+    let flags = rustix::fs::ioctl_getflags(&for_ioctl)?;
+    rustix::fs::ioctl_setflags(&for_ioctl, flags | rustix::fs::IFlags::SYNC)?;
+    fs::set_permissions(&path, fs::metadata(&path)?.permissions())?;
+    eventually("the lease is released", || Ok(leases()? == 0))
 }
 
 pub fn leases() -> Result<usize> {
@@ -362,7 +402,7 @@ fn descriptors_that_prove_nothing_are_refused() -> Result<()> {
         ensure!(!matches!(answer, Answer::Opened(..)), "{name} was accepted");
         Ok(())
     });
+    let served = refused.and_then(|()| control.open(File::open(&path)?));
     recorder.signal(Signal::CONT)?;
-    refused?;
-    control.open(File::open(&path)?).map(drop)
+    served.map(drop)
 }

@@ -1,6 +1,11 @@
 //! Daemons and clients that die, restart and fork.
 
+mod dead_writers;
+mod stalls;
+mod stopped_volumes;
+
 use std::fs;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
@@ -20,6 +25,7 @@ tests![
     an_upgrade_fails_no_append,
     clients_carry_on_without_a_daemon_and_come_back,
     a_queue_completes_every_command_across_a_restart,
+    an_exiting_daemon_leaves_a_newer_ones_socket,
     a_killed_client_leaves_nothing_behind(ext4),
     a_killed_client_leaves_nothing_behind(ext4_on_disk),
     a_forked_child_and_its_parent_keep_apart,
@@ -141,6 +147,14 @@ fn a_queue_completes_every_command_across_a_restart() -> Result<()> {
         });
         Ok(served.is_ok())
     })
+}
+
+fn an_exiting_daemon_leaves_a_newer_ones_socket() -> Result<()> {
+    let mut rig = Rig::new()?;
+    fs::remove_file(rig.daemon.socket())?;
+    let _newer = UnixListener::bind(rig.daemon.socket())?;
+    rig.daemon.stop()?;
+    UnixStream::connect(rig.daemon.socket()).map(drop).context("the newer socket")
 }
 
 /// The daemon's descriptors and its mappings of clients' memory.

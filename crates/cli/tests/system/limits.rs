@@ -2,8 +2,11 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
-use rustix::process::{Resource, getrlimit};
+use byway_nvme::control::{self, Reply as Answer, Request};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
 use crate::support::*;
 
@@ -15,6 +18,7 @@ tests![
     queues_are_limited,
     dma_memory_is_limited,
     threads_past_the_queue_limit_still_work,
+    a_daemon_without_descriptors_refuses_and_serves_on,
 ];
 
 fn ten_thousand_files_are_direct_at_once() -> Result<()> {
@@ -117,4 +121,33 @@ fn threads_past_the_queue_limit_still_work() -> Result<()> {
         let readers = [(); 8].map(|()| scope.spawn(read));
         readers.into_iter().try_for_each(|reader| reader.join().expect("no panic"))
     })
+}
+
+fn a_daemon_without_descriptors_refuses_and_serves_on() -> Result<()> {
+    let rig = Rig::new()?;
+    let path = rig.volume.file("file", &bytes(0, 4096))?;
+    let file = rig.direct(&path)?;
+    contents(&file)?;
+    let pid = rig.daemon.pid();
+    let few = Some(fs::read_dir(format!("/proc/{pid}/fd"))?.count() as u64 + 20);
+    prlimit(Pid::from_raw(pid as i32), Resource::Nofile, Rlimit { current: few, maximum: few })?;
+    let (mut admitted, mut refusals) = (Vec::new(), 0);
+    while refusals < 3 {
+        let socket = UnixStream::connect(rig.daemon.socket())?;
+        socket.set_read_timeout(Some(patience(Duration::from_secs(5))))?;
+        // The daemon may have refused and closed already.
+        let _ = control::send(&socket, &Request::Hello(control::VERSION), &[]);
+        match control::receive(&socket, usize::MAX).context("the daemon did not answer")?.0 {
+            Answer::Welcome { .. } => {}
+            Answer::Error { errno: libc::EMFILE, .. } => refusals += 1,
+            other => bail!("{other:?}"),
+        }
+        admitted.push(socket);
+    }
+    file.write_all_at(&bytes(1, 8192), 0)?;
+    file.sync_all()?;
+    same(&promptly(|| Ok(fs::read(&path)?))?, &bytes(1, 8192))?;
+    await_direct(&file)?;
+    drop(admitted);
+    eventually("a client is admitted again", || Ok(rig.daemon.connect().is_ok()))
 }

@@ -46,11 +46,17 @@ enum Step {
     Open(Place, usize, Flags),
     Close(Place),
     /// The outsider closes what it holds, and the rest ask for the direct route.
-    Settle,
+    AskForDirect,
     Rename(usize, usize),
     Unlink(usize),
     Visit(usize, Visit),
     KillClient(usize),
+    /// A client is killed with a deep queue of writes, and `heir` then overwrites the same bytes.
+    KillWriter {
+        who: usize,
+        file: usize,
+        heir: usize,
+    },
     RestartDaemon {
         gracefully: bool,
     },
@@ -138,11 +144,14 @@ fn step() -> impl Strategy<Value = Step> {
         300 => (place(), op()).prop_map(|(place, op)| Step::Apply(place, op)),
         25 => (place(), 0..FILES, flags()).prop_map(|(at, file, flags)| Step::Open(at, file, flags)),
         3 => place().prop_map(Step::Close),
-        40 => Just(Step::Settle),
+        40 => Just(Step::AskForDirect),
         3 => (0..FILES, 0..FILES).prop_map(|(from, to)| Step::Rename(from, to)),
         2 => (0..FILES).prop_map(Step::Unlink),
         30 => (0..FILES, visit).prop_map(|(file, visit)| Step::Visit(file, visit)),
         1 => (0..OUTSIDER).prop_map(Step::KillClient),
+        2 => (0..OUTSIDER, 0..FILES, any::<bool>()).prop_map(|(who, file, by_outsider)| {
+            Step::KillWriter { who, file, heir: if by_outsider { OUTSIDER } else { 1 - who } }
+        }),
         1 => any::<bool>().prop_map(|gracefully| Step::RestartDaemon { gracefully }),
         1 => Just(Step::Pause),
     ]
@@ -235,7 +244,7 @@ impl World {
                 self.twins.remove(&(who, slot));
                 self.processes[who].close(slot)?;
             }
-            Step::Settle => {
+            Step::AskForDirect => {
                 for (who, slot) in self.open_places().into_iter().rev() {
                     if who == OUTSIDER {
                         self.step(&Step::Close((who, slot)))?;
@@ -261,6 +270,25 @@ impl World {
             Step::KillClient(who) => {
                 self.twins.retain(|place, _| place.0 != who);
                 self.processes[who] = self.spawn(who)?;
+            }
+            Step::KillWriter { who, file, heir } => {
+                // An outsider that already has the file open is ordered only by the inode's lock.
+                self.step(&Step::AskForDirect)?;
+                let open = |who| Step::Open((who, FILES), file, Flags::BOTH.with(O_CREAT));
+                let fill = Fill { seed: 7, len: START_LEN + 32 * KIB };
+                self.step(&open(who))?;
+                if heir != OUTSIDER {
+                    self.step(&open(heir))?;
+                }
+                if self.processes[who].apply(FILES, Op::IsDirect)? == Reply::Number(1) {
+                    self.processes[who].flood(FILES, fill.len, 0xDD)?;
+                }
+                self.processes[who].kill()?;
+                if heir == OUTSIDER {
+                    self.step(&open(heir))?;
+                }
+                self.step(&Step::Apply((heir, FILES), Op::WriteAt { offset: 0, fill }))?;
+                self.step(&Step::KillClient(who))?;
             }
             Step::RestartDaemon { .. } if !self.rig.daemon.is_ours() => {}
             Step::RestartDaemon { gracefully } => {

@@ -127,6 +127,9 @@ impl<'g> Burst<'g> {
             .window(guard, self.pasid, request.window.0, request.device, request.file_access())
             .ok()?
             .get();
+        if request.op == Op::Write && window.file.state.has_dead_writers() {
+            return None;
+        }
         Some(Allowed {
             asked,
             table: window.mapping.table(guard).get(),

@@ -8,6 +8,7 @@ use byway_nvme::spec::{Command, Status};
 use super::block::{BlockIo, Transfer};
 use super::burst::Burst;
 use super::delay::Delayed;
+use super::exits::ExitWatch;
 use super::memory::{self, Copy};
 use super::{Lane, Mailbox, Ticket};
 use crate::data::Data;
@@ -60,6 +61,7 @@ pub struct Engine {
     pub mailbox: Arc<Mailbox>,
     pub block: BlockIo,
     pub delayed: Delayed,
+    pub exits: ExitWatch,
     /// Commands that the workers have.
     pub jobs: usize,
     /// Whether they have been given any since the poller last looked at the clock.
@@ -167,7 +169,7 @@ impl Engine {
             shared.medium(request.device).ok_or(Status::INVALID_NAMESPACE)?,
             &data,
         ) {
-            _ if kernel => None,
+            _ if kernel || (request.modifies() && window.file.state.has_dead_writers()) => None,
             (Op::Read | Op::Write, Medium::Memory(medium), Some(data)) => {
                 let step = memory::transfer(&admitted, medium.view(), data.clone())?;
                 match &shared.timing {
@@ -235,7 +237,10 @@ impl Admitted<'_> {
     /// Whether flushing the medium does all that `fdatasync` would.
     fn flush_is_enough(&self) -> bool {
         let state = &self.window.file.state;
-        self.table.withheld.is_empty() && !state.has_unsynced_changes() && !state.stamp_is_due()
+        self.table.withheld.is_empty()
+            && !state.has_unsynced_changes()
+            && !state.stamp_is_due()
+            && self.window.file.kernel.is_running()
     }
 
     /// Translates the request's range; see [`Table::translate`].
@@ -243,7 +248,8 @@ impl Admitted<'_> {
     pub fn translate(&self, visit: impl FnMut(byway_iommu_model::BlockRange)) -> Option<usize> {
         let Request { op, offset, len, fua, .. } = self.request;
         // A write that must be durable also needs its blocks' allocation to be.
-        if fua && self.window.file.state.has_unsynced_changes() {
+        let open = &self.window.file;
+        if fua && (open.state.has_unsynced_changes() || !open.kernel.is_running()) {
             return None;
         }
         let moved = self.table.translate(offset..offset + len, op != Op::Read, visit)?;

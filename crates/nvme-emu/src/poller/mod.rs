@@ -10,6 +10,7 @@ mod chain;
 mod delay;
 mod elbow_room;
 mod engine;
+mod exits;
 mod fair;
 mod lane;
 mod mailbox;
@@ -32,6 +33,7 @@ use slab::Slab;
 use self::block::BlockIo;
 pub use self::chain::Function;
 use self::engine::{BATCH, Engine, Turn};
+use self::exits::ExitWatch;
 use self::fair::Scheduler;
 pub use self::lane::{Lane, Sq, Ticket};
 pub use self::mailbox::{LaneId, Mailbox, Message};
@@ -104,6 +106,7 @@ impl Poller {
             mailbox: Arc::new(mailbox),
             block: BlockIo::new(Ring::new()?, Channels::new(&shared.media)?),
             delayed: Default::default(),
+            exits: ExitWatch::new(&shared.processes)?,
             jobs: 0,
             has_new_jobs: false,
         };
@@ -134,6 +137,7 @@ impl Poller {
     pub fn run(mut self) {
         let shared = Arc::clone(&self.engine.shared);
         self.engine.block.ring.watch(self.engine.mailbox.wake_fd(), Tag::Mail);
+        self.engine.exits.start();
         self.engine.mailbox.thread.get_or_init(rustix::thread::gettid);
         let mut last_parking = Instant::now();
         while !self.stopping || self.engine.block.is_busy() {
@@ -177,6 +181,7 @@ impl Poller {
             {
                 (worked, lane.used) = (true, true);
                 let guard = self.reader.enter();
+                self.engine.exits.check();
                 let turn = Turn { guard: &guard, shared, client };
                 let work = match client.router() {
                     None => self.engine.turn(turn, key, lane, ready),

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 use serde::{Deserialize, Serialize};
 
 use super::operation::{Handle, outcome};
@@ -24,8 +25,12 @@ pub enum Api {
 enum Request {
     Open(PathBuf, Flags),
     Apply(Op),
+    Flood { len: u64, marker: u8 },
     Close,
 }
+
+/// The writes of one [`Client::flood`].
+const FLOOD_DEPTH: usize = 256;
 
 /// The test's side of a client. Its open files sit in numbered slots.
 pub struct Client(Child);
@@ -40,6 +45,13 @@ impl Client {
 
     pub fn pid(&self) -> u32 {
         self.0.pid()
+    }
+
+    /// Kills the process, and returns once it could be reaped.
+    pub fn kill(&mut self) -> Result<()> {
+        self.0.signal(Signal::KILL)?;
+        let pid = Pid::from_raw(self.pid() as i32).context("a process id")?;
+        Ok(waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).map(drop)?)
     }
 
     /// Closes what `slot` holds, then opens `path` into it.
@@ -75,6 +87,13 @@ impl Client {
         self.0.send(&(slot, Request::Apply(op)))
     }
 
+    /// Waits for the last flood. Then queues writes of `marker` to the first `len` bytes, block by
+    /// block and round again, and leaves them in flight.
+    pub fn flood(&mut self, slot: usize, len: u64, marker: u8) -> Result<()> {
+        self.0.send(&(slot, Request::Flood { len, marker }))?;
+        self.outcome()?.map(drop).map_err(|code| failure(&"a flood", code))
+    }
+
     pub fn outcome(&mut self) -> Result<Outcome> {
         self.0.recv()
     }
@@ -102,6 +121,18 @@ fn failure(what: &impl std::fmt::Debug, code: i32) -> anyhow::Error {
     anyhow!("{what:?}: {}", io::Error::from_raw_os_error(code))
 }
 
+fn flood(queue: &mut byway::Queue, file: &byway::File, len: u64, marker: u8) -> io::Result<Reply> {
+    while let Some(completion) = queue.wait() {
+        completion.result?;
+    }
+    for (slot, offset) in (0..FLOOD_DEPTH).zip((0..len).step_by(4096).cycle()) {
+        queue.buffer_mut(slot).fill(marker);
+        queue.write(slot, file, offset, 4096)?;
+    }
+    queue.submit();
+    Ok(Reply::Done)
+}
+
 fn serve(parent: &mut Channel) -> Result<()> {
     let runtime = match parent.recv()? {
         Api::Byway => Some(byway::Runtime::new()?),
@@ -109,6 +140,7 @@ fn serve(parent: &mut Channel) -> Result<()> {
     };
     parent.send(&())?;
     let mut slots: HashMap<usize, Handle> = HashMap::new();
+    let mut queue = None;
     while let Ok((slot, request)) = parent.recv() {
         let result = match request {
             Request::Open(path, flags) => {
@@ -122,6 +154,17 @@ fn serve(parent: &mut Channel) -> Result<()> {
                 Some(handle) => handle.apply(&op),
                 None => Err(io::Error::from_raw_os_error(libc::EBADF)),
             },
+            Request::Flood { len, marker } => {
+                let (Some(runtime), Some(Handle::Byway(file))) = (&runtime, slots.get(&slot))
+                else {
+                    bail!("a flood needs a file of Byway's");
+                };
+                let queue = match &mut queue {
+                    Some(queue) => queue,
+                    none => none.insert(runtime.queue(FLOOD_DEPTH, 4096)?),
+                };
+                flood(queue, file, len, marker)
+            }
             Request::Close => {
                 slots.remove(&slot);
                 Ok(Reply::Done)

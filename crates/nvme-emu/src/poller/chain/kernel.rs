@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use super::{HOP_COST, Run};
 use crate::file::Window;
 use crate::poller::{Mailbox, Message};
-use crate::workers::Work;
+use crate::workers::{Class, Work};
 use crate::{Client, FileOp, Served};
 
 /// A worker gives the chain back once it has cost this much, which lets its file be closed.
@@ -50,6 +50,10 @@ impl KernelHops {
 impl Work for KernelHops {
     fn client(&self) -> &Arc<Client> {
         &self.client
+    }
+
+    fn class(&self) -> Class {
+        Class { device: self.window.mapping.device(), modifies: false }
     }
 
     fn run(mut self: Box<Self>) {

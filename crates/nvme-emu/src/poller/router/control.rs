@@ -18,7 +18,7 @@ use super::session::Session;
 use super::{Order, RouterId};
 use crate::dma::ClientMemory;
 use crate::poller::{Mailbox, Message};
-use crate::{Budgets, Device, Namespaces};
+use crate::{Budgets, Device, Namespaces, Process};
 
 /// A disk whose commands go through a classifier. It outlives the functions that serve it in turn.
 #[derive(Debug)]
@@ -58,12 +58,13 @@ impl RoutedDisk {
         self.id
     }
 
-    /// Starts routing with the encoded `classifier`, to windows of `pasid`. Returns the notify memory,
-    /// the eventfd that wakes the router, and the one that wakes the function.
+    /// Starts routing with the encoded `classifier`, to the windows of `pasid` and `process`. Returns the
+    /// notify memory, the eventfd that wakes the router, and the one that wakes the function.
     pub fn attach(
         self: &Arc<Self>,
         device: &Device,
         pasid: Pasid,
+        process: Arc<Process>,
         budgets: &Budgets,
         offer: Attach,
         classifier: &[u8],
@@ -82,6 +83,7 @@ impl RoutedDisk {
         )?);
         let queues = NotifyQueues::new(memory.mapping.span().clone());
         let client = device.new_client(device.new_pasid(), Namespaces::Files, budgets.clone())?;
+        client.set_process(process);
         let region = DmaRegion {
             iovas: 0..NotifyQueues::BYTES as u64,
             access: Access::READ.with(Access::WRITE, true),

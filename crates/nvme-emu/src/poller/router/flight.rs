@@ -275,6 +275,8 @@ impl Session {
         if flight.pending != 0 {
             return;
         }
+        // A dead function's windows refuse writes, which the next function must then make.
+        self.leaving |= self.client.is_known_dead();
         if self.leaving {
             self.land(pass, key, None);
         } else if flight.verdict & hooks == 0 {

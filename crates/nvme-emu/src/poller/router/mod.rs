@@ -129,6 +129,9 @@ impl Routers {
         lane: &mut Lane,
         ready: u32,
     ) {
+        if turn.client.is_known_dead() {
+            return turn.client.fail(&"its host has exited");
+        }
         match self.get(id) {
             Some(Router { session: Some(session), outbox, .. }) if !session.leaving => {
                 if !session.turn(engine, turn, key, lane, ready, outbox) {

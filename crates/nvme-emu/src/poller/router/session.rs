@@ -237,6 +237,7 @@ impl Session {
         shared: &Shared,
         outbox: &mut Outbox,
     ) {
+        engine.exits.check();
         let buffers = Arc::clone(&self.client);
         let mut pass = Pass::new(engine, Turn { guard, shared, client: &buffers }, outbox);
         if self.leaving {

@@ -1,5 +1,5 @@
-//! The thread that hears what others do to owned files: lease breaks, closes and changes of mode.
-//! It never waits for a file, so no file can hold up news of another.
+//! The thread that hears what others do to owned files: lease breaks, closes and changes of
+//! attributes. It never waits for a file, so no file can delay another's events.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -20,17 +20,14 @@ use crate::files::Files;
 use crate::sys::fanotify::Changes;
 use crate::sys::lease::{self, Break, Breaks};
 
-/// How often the gate is checked for blocked threads while a revocation lasts.
-const GATE_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
-
-/// How long news of changes is left to pile up and merge, since nearly all are the shim's own.
+/// How long change events are left to pile up and merge, since nearly all are the shim's own.
 const CHANGES_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000 };
 
 type FileMap<K> = Mutex<HashMap<K, Weak<OwnedFile>>>;
 
-/// What the keeper's thread listens to.
+/// What the monitor's thread listens to.
 #[derive(Debug)]
-pub struct Keeper {
+pub struct Monitor {
     thread: OnceLock<Pid>,
     inotify: OwnedFd,
     changes: Changes,
@@ -48,7 +45,7 @@ fn select<K: std::hash::Hash + Eq>(map: &FileMap<K>, key: Option<K>) -> Vec<Arc<
     }
 }
 
-impl Keeper {
+impl Monitor {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             thread: OnceLock::new(),
@@ -63,11 +60,13 @@ impl Keeper {
     /// Starts the thread, and returns once it can take lease signals.
     pub fn start(files: &Arc<Files>) -> io::Result<JoinHandle<()>> {
         let (files, (report, ready)) = (Arc::clone(files), std::sync::mpsc::channel());
-        let thread = spawn_vital("byway-keeper", move || {
+        let thread = spawn_vital("byway-monitor", move || {
             let breaks = Breaks::for_this_thread();
-            files.keeper.thread.get_or_init(rustix::thread::gettid);
+            files.monitor.thread.get_or_init(rustix::thread::gettid);
             let _ = report.send(breaks.as_ref().map(drop).map_err(|errno| *errno));
-            breaks.into_iter().for_each(|breaks| files.keeper.run(&files, &breaks));
+            if let Ok(breaks) = breaks {
+                files.monitor.run(&files, &breaks);
+            }
         })?;
         ready.recv().map_err(io::Error::other)??;
         Ok(thread)
@@ -84,9 +83,10 @@ impl Keeper {
             .inspect_err(|_| drop(self.leases.lock().remove(&fd.as_raw_fd())))
     }
 
-    /// Reports any change that another process makes to the leased file, until its release.
+    /// Reports changes to the leased file's attributes, and other processes' changes to its data,
+    /// until its release.
     ///
-    /// The lease lets one through, unless the guard is active. An open with access mode 3 and
+    /// The lease lets one change of data through, unless the guard is active. An open with access mode 3 and
     /// `O_TRUNC` looks for a lease, and only then counts as a writer and truncates.
     pub fn report_changes(&self, fd: BorrowedFd<'_>) -> rustix::io::Result<()> {
         self.changes.set_mark(fd, true)
@@ -103,15 +103,11 @@ impl Keeper {
         self.leases.lock().remove(&fd.as_raw_fd());
     }
 
-    /// Reports closes of the file, and changes to its mode, owner, times and attributes.
+    /// Reports closes of the file.
     pub fn watch(&self, file: &Arc<OwnedFile>, fd: BorrowedFd<'_>) -> rustix::io::Result<i32> {
         // Locked first, so that the watch's first event finds it.
         let mut watches = self.watches.lock();
-        let watch = inotify::add_watch(
-            &self.inotify,
-            proc_path(fd),
-            WatchFlags::CLOSE | WatchFlags::ATTRIB,
-        )?;
+        let watch = inotify::add_watch(&self.inotify, proc_path(fd), WatchFlags::CLOSE)?;
         watches.insert(watch, Arc::downgrade(file));
         Ok(watch)
     }
@@ -133,24 +129,15 @@ impl Keeper {
                     &self.changes,
                     if had_changes { PollFlags::empty() } else { PollFlags::IN },
                 ),
-                PollFd::new(&files.gate, PollFlags::IN),
             ];
-            let revoking = files.watchdog.has_revocations();
-            let _ = poll(
-                &mut fds,
-                had_changes.then_some(&CHANGES_CHECK).or(revoking.then_some(&GATE_CHECK)),
-            );
+            let _ = poll(&mut fds, had_changes.then_some(&CHANGES_CHECK));
             if !fds[0].revents().is_empty() {
                 return;
-            }
-            assert!(fds[4].revents().is_empty(), "the gate has died, so outsiders would hang");
-            if revoking {
-                files.gate.unblock();
             }
             let (mut modified, mut attributes) = (HashSet::new(), HashSet::new());
             had_changes = (had_changes || !fds[3].revents().is_empty())
                 && self.changes.drain(|change| {
-                    if change.data && change.pid != std::process::id() {
+                    if change.data && !files.is_own_process(change.pid) {
                         modified.insert(change.inode);
                     } else if change.attributes {
                         attributes.insert(change.inode);
@@ -174,17 +161,11 @@ impl Keeper {
             let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
             while let Ok(event) = events.next() {
                 let lost = event.events().contains(ReadFlags::QUEUE_OVERFLOW);
-                for file in select(&self.watches, (!lost).then(|| event.wd())) {
-                    if lost || event.events().contains(ReadFlags::ATTRIB) {
-                        file.on_attribute_change();
-                    }
-                    if lost
-                        || event
-                            .events()
-                            .intersects(ReadFlags::CLOSE_WRITE | ReadFlags::CLOSE_NOWRITE)
-                    {
-                        file.on_close();
-                    }
+                if lost
+                    || event.events().intersects(ReadFlags::CLOSE_WRITE | ReadFlags::CLOSE_NOWRITE)
+                {
+                    let files = select(&self.watches, (!lost).then(|| event.wd()));
+                    files.iter().for_each(OwnedFile::on_close);
                 }
                 if events.is_buffer_empty() {
                     break;

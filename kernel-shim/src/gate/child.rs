@@ -1,0 +1,153 @@
+//! The gate's own process.
+
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use byway_nvme::{control, socket};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::AtFlags;
+use rustix::io::Errno;
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use super::{Message, becomes_readable};
+use crate::file::MTIME_NOW;
+use crate::sys::{fanotify, process};
+
+/// The program name that tells the process its job.
+pub const NAME: &std::ffi::CStr = c"byway-gate";
+const MAX_THREADS: usize = 256;
+/// How long a spare thread waits for an event before it ends.
+const IDLE_TIMEOUT: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
+
+pub fn is_gate() -> bool {
+    std::env::args_os().next().is_some_and(|name| name.as_encoded_bytes() == NAME.to_bytes())
+}
+
+/// The first call in the `main` of a program that starts a [`Daemon`](crate::Daemon), which runs
+/// that program again as its gates. In a gate this never returns; elsewhere it does nothing.
+pub fn be_gate_if_asked() {
+    if is_gate() {
+        std::process::exit(run().is_err().into());
+    }
+}
+
+/// The connection to the daemon.
+struct Daemon {
+    socket: UnixStream,
+    sending: Mutex<()>,
+}
+
+impl Daemon {
+    fn send(&self, message: &Message, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let _sending = self.sending.lock();
+        control::send(&self.socket, message, fds)
+    }
+}
+
+fn run() -> io::Result<()> {
+    process::block_signals();
+    rustix::thread::set_name(NAME)?;
+    // A stopped gate would otherwise keep the group, with no daemon left to continue it.
+    set_parent_process_death_signal(Some(Signal::CONT))?;
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut fds = Vec::new();
+    socket::receive(&socket, &mut [0], &mut fds)?;
+    let [group, dir, stamps] = fds.try_into().map_err(|_| Errno::MFILE)?;
+    let daemon = Arc::new(Daemon { socket, sending: Mutex::default() });
+    let (_open, closed) = mpsc::channel();
+    let (threads, idle) = Default::default();
+    Arc::new(Group { group, dir, daemon: Arc::clone(&daemon), threads, idle, _open })
+        .add_thread()?;
+    let stamper = thread::Builder::new().spawn(|| set_mtimes(stamps.into()))?;
+    while daemon.send(&Message::Alive, &[]).is_ok()
+        && matches!((&daemon.socket).read(&mut [0; 64]), Ok(1..))
+    {}
+    let _ = closed.recv();
+    let _ = daemon.socket.shutdown(Shutdown::Both);
+    let _ = stamper.join();
+    Ok(())
+}
+
+fn set_mtimes(mut requests: UnixStream) {
+    let mut files = Vec::new();
+    while socket::receive(&requests, &mut [0], &mut files).is_ok() {
+        let result = files
+            .pop()
+            .ok_or(Errno::MFILE)
+            .and_then(|file| rustix::fs::utimensat(file, c"", &MTIME_NOW, AtFlags::EMPTY_PATH));
+        let _ = requests.write_all(&[result.err().map_or(0, |errno| errno.raw_os_error() as u8)]);
+    }
+}
+
+/// The fanotify group, which closes when the last thread that answers it has ended.
+struct Group {
+    group: OwnedFd,
+    dir: OwnedFd,
+    daemon: Arc<Daemon>,
+    threads: AtomicUsize,
+    idle: AtomicUsize,
+    _open: mpsc::Sender<()>,
+}
+
+impl Group {
+    fn add_thread(self: &Arc<Self>) -> io::Result<()> {
+        let group = Arc::clone(self);
+        thread::Builder::new()
+            .spawn(move || {
+                group.threads.fetch_add(1, SeqCst);
+                group.idle.fetch_add(1, SeqCst);
+                group.answer();
+                group.threads.fetch_sub(1, SeqCst);
+            })
+            .map(drop)
+    }
+
+    fn answer(self: &Arc<Self>) {
+        loop {
+            let mut fds = [
+                PollFd::new(&self.daemon.socket, PollFlags::RDHUP),
+                PollFd::new(&self.group, PollFlags::IN),
+            ];
+            if poll(&mut fds, Some(&IDLE_TIMEOUT)) == Ok(0) {
+                let retire = |idle| (idle > 1).then(|| idle - 1);
+                if self.idle.fetch_update(SeqCst, SeqCst, retire).is_ok() {
+                    return;
+                }
+                continue;
+            } else if !fds[0].revents().is_empty() {
+                return;
+            } else if self.has_shut_down() {
+                // Reading the event would fail to open the file, and so give its opener `EPERM`.
+                let _ = self.daemon.send(&Message::Shutdown, &[]);
+                return;
+            }
+            // This thread may wait for a lease, and other files' openers must not.
+            if self.idle.fetch_sub(1, SeqCst) == 1 && self.threads.load(SeqCst) < MAX_THREADS {
+                let _ = self.add_thread();
+            }
+            fanotify::allow_next(self.group.as_fd(), |file| drop(self.announce_exec(file)));
+            self.idle.fetch_add(1, SeqCst);
+        }
+    }
+
+    /// ext4 and XFS both check for a shutdown before they look for an attribute.
+    fn has_shut_down(&self) -> bool {
+        rustix::fs::fgetxattr(&self.dir, c"trusted.byway", &mut [0u8; 0][..]) == Err(Errno::IO)
+    }
+
+    /// Lets the daemon give up the write access that it has for clients that have exited.
+    fn announce_exec(&self, file: BorrowedFd<'_>) -> io::Result<()> {
+        let (reader, writer) = io::pipe()?;
+        self.daemon.send(&Message::Exec(rustix::fs::fstat(file)?.st_ino), &[writer.as_fd()])?;
+        drop(writer);
+        becomes_readable(reader);
+        Ok(())
+    }
+}
