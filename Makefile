@@ -7,7 +7,7 @@ FEATURES ?= --features byway-cli/guard,byway-cli/pci
 BUILD_PACKAGES := gcc libc6-dev
 BUILD_PACKAGES += $(if $(FEATURES),clang libclang-dev libelf-dev zlib1g-dev pkg-config)
 DEMO_PACKAGES := $(BUILD_PACKAGES) e2fsprogs mount util-linux
-TEST_PACKAGES := $(DEMO_PACKAGES) xfsprogs dpkg-dev git systemd
+TEST_PACKAGES := $(DEMO_PACKAGES) g++ xfsprogs dpkg-dev git systemd
 TEST_PACKAGES += qemu-utils cryptsetup-bin btrfs-progs quota
 TEST_PACKAGES += fio rocksdb-tools libwiredtiger-dev sqlite3 python3 liburing2
 TEST_PACKAGES += clang libclang-dev libelf-dev zlib1g-dev pkg-config
@@ -29,7 +29,7 @@ RUN_TESTS_AS_ROOT ?= $(SUDO)
 # Cargo starts each test program through this.
 RUNNER := $(if $(RUN_TESTS_AS_ROOT),--config 'target."cfg(unix)".runner = "$(RUN_TESTS_AS_ROOT) -E"')
 
-.PHONY: demo test test-guest lint bench build package test-install demo-packages test-packages
+.PHONY: demo test test-guest lint build-fuzz check-arm64 bench build package test-install demo-packages test-packages
 
 demo: build
 	$(SUDO) $(TARGET)/release/byway demo
@@ -44,7 +44,7 @@ test: test-packages $(TARGET)/tmp/bin/fsx
 	$(CARGO) test --workspace --no-fail-fast $(FEATURES) $(RUNNER)
 	$(MAKE) test-guest
 
-# The tests that need VFIO, ublk, NVMe drives or the BPF LSM. `make test-guest ONLY=guard` runs some.
+# The tests that need VFIO, ublk, NVMe drives or the guard. `make test-guest ONLY=guard` runs some.
 test-guest: test-packages
 	$(CARGO) test --workspace --test system $(FEATURES) \
 	  --config 'target."cfg(unix)".runner = ["$(CURDIR)/tests/guest/suite"]' -- $(ONLY)
@@ -53,6 +53,16 @@ lint: test-packages
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets $(FEATURES) -- -D warnings
 	$(CARGO) --config 'build.rustdocflags = ["-D", "warnings"]' doc --workspace --no-deps $(FEATURES)
+
+# On stable Rust and in the tests' target folder, so that little is built again. Nothing is fuzzed.
+build-fuzz: test-packages
+	$(AS_CALLER) cp Cargo.lock fuzz/Cargo.lock
+	$(CARGO) build --manifest-path fuzz/Cargo.toml --target-dir $(TARGET)
+
+# Some dependencies compile C even for a check.
+check-arm64: test-packages
+	@SUDO='$(SUDO)' scripts/install-packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+	$(AS_CALLER) scripts/check-arm64
 
 package: test-packages
 	$(CARGO) build --release -p byway-cli -p byway-c-api $(FEATURES)

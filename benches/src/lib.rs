@@ -28,7 +28,6 @@ mod cores;
 pub mod data;
 mod groups;
 pub mod guest;
-pub mod interrupt;
 mod lab;
 pub mod load;
 mod measure;
@@ -44,6 +43,7 @@ pub mod wiredtiger;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use byway_volume::interrupt;
 pub use cell::{Cell, Entry, Role};
 pub use groups::random::against_kernel;
 pub use lab::{Lab, Skip};

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use byway::Runtime;
-use byway_kernel_shim::volume::{self, Scratch, Spec};
 use byway_kernel_shim::{Config, Daemon};
+use byway_volume::{Scratch, Spec};
 use tempfile::TempDir;
 
 use crate::child::{self, Child};
@@ -71,7 +71,7 @@ impl Site {
             let dir = scratch_dir.join("volume");
             let (spec, plain_dir) = match backing {
                 Backing::Ram => {
-                    require_room("memory", size + bytes / 2, volume::available_memory()?)?;
+                    require_room("memory", size + bytes / 2, byway_volume::available_memory()?)?;
                     (Spec::ram(size), dir.join("plain"))
                 }
                 Backing::Disk => {

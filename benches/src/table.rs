@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
+pub use byway_units::{digits, rate, time};
+
 use crate::{Figure, Machine, Outcome, Results, Role, Row, median};
 
 /// The line above the first [`Outcome`].
@@ -12,30 +14,6 @@ pub fn heading() -> String {
 fn columns(name: &str, [time, rate, cpu, ratio]: [&str; 4], verdict: &str) -> String {
     let line = format!("  {name:<38} {time:>9} {rate:>8} {cpu:>9} {ratio:>9}  {verdict}");
     line.trim_end().into()
-}
-
-/// `value` to three significant digits, or as a whole number if it has more.
-pub fn digits(value: f64) -> String {
-    let decimals = [99.95, 9.995].iter().filter(|&&step| value.abs() < step).count();
-    format!("{value:.decimals$}")
-}
-
-fn scaled(mut value: f64, units: [&str; 4]) -> String {
-    let mut unit = 0;
-    while value >= 999.5 && unit < 3 {
-        (value, unit) = (value / 1000.0, unit + 1);
-    }
-    format!("{} {}", digits(value), units[unit])
-}
-
-/// A time in the unit that suits it.
-pub fn time(nanos: f64) -> String {
-    scaled(nanos, ["ns", "µs", "ms", "s"])
-}
-
-/// Operations a second, from the time of one.
-pub fn rate(nanos: f64) -> String {
-    scaled(1e9 / nanos, ["", "k", "M", "G"])
 }
 
 fn verdict(pass: Option<bool>) -> &'static str {

@@ -1,4 +1,4 @@
-//! Judges the descriptor that a client sends as proof of its access to a file.
+//! Checks the descriptor that a client sends as proof of its access to a file.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -42,7 +42,7 @@ pub fn identify(
     Ok((FileType::from_raw_mode(status.stx_mode.into()), inode))
 }
 
-/// Admits the file, or says why the client should keep it to itself.
+/// Admits the file, or says why it stays local.
 pub fn admit<'d>(
     dirs: &'d [ServedDir],
     proof: BorrowedFd<'_>,

@@ -38,7 +38,6 @@ mod session;
 mod status;
 mod sys;
 mod tenant;
-pub mod volume;
 mod watchdog;
 
 pub use byway_nvme_emu::Timing;

@@ -6,9 +6,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use byway_media::{Medium, NvmePath};
 use byway_nvme::descriptor::reopen;
 use byway_nvme::memory::SharedMemory;
-use byway_nvme_emu::{Medium, Shortcut};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags, fstat, major, minor};
 use rustix::io::{Errno, ReadWriteFlags};
 
@@ -30,8 +30,8 @@ pub fn open(dir: &OwnedFd, device: u64, block_size: u64) -> io::Result<Opened> {
     }
     let align = rustix::fs::ioctl_blksszget(&reader)? as usize;
     let is_read_only = number(&sysfs.join("ro")) == Some(1);
-    let shortcut = if is_read_only { None } else { Shortcut::find(device) };
-    if matches!(shortcut, Some(Shortcut::Pci(_))) {
+    let shortcut = if is_read_only { None } else { NvmePath::find(device) };
+    if matches!(shortcut, Some(NvmePath::Pci(_))) {
         // Every command goes to the drive's own queues, and none to the block device.
         let medium = Medium::Block { fd: reader, start: 0, align, write_align: align, shortcut };
         return Ok(Opened { medium, takes_writes: true });

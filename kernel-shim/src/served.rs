@@ -12,8 +12,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use byway_iommu_model::DeviceId;
+use byway_media::Medium;
 use byway_nvme::control::{Cause, Step};
-use byway_nvme_emu::Medium;
 use rustix::fs::{Mode, OFlags, StatVfsMountFlags};
 
 use self::mount::Mount;
@@ -171,7 +171,7 @@ pub fn open_all(
         let dir = open(path, &dirs, &protection, &mut media)
             .map_err(|error| StartError::Folder(path.clone(), error))?;
         if let Err(reason) = &dir.volume.medium {
-            tracing::warn!("files under {:?} will take the kernel route: {reason}", dir.path);
+            tracing::warn!("files under {:?} will be local: {reason}", dir.path);
         } else if !dir.volume.takes_writes {
             tracing::warn!("writes under {:?} will be relayed: its device takes none", dir.path);
         }

@@ -48,6 +48,11 @@ pub struct Args {
     spdk_dir: Option<PathBuf>,
 }
 
+/// In a child process of a benchmark or the demo, does its part and exits.
+pub fn be_child_if_asked() {
+    byway_benches::child::play_role_if_asked(&[crate::demo::CLIENT]);
+}
+
 pub fn run(args: Args) -> Result<()> {
     let filters = match (args.paper, args.filter.is_empty()) {
         (true, true) => vec!["paper".into()],

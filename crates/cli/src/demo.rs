@@ -1,4 +1,4 @@
-//! `byway demo`: two processes share a file, and reads race the kernel's.
+//! `byway demo`: two processes share a file, and reads are timed against the kernel's.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, Permissions};
@@ -41,11 +41,11 @@ fn direct() -> Result<()> {
     share(&site.dir, site.socket.as_os_str())?;
     let status = site.runtime.status()?;
     let (direct, kernel) = (status.direct_ops, status.kernel_ops);
-    say!("  The device served {direct} operations directly, and {kernel} through the kernel.")?;
+    say!("  The device served {direct} operations directly, and {kernel} were relayed.")?;
 
     let data = Dataset::write(Rc::new(site), Shape::fresh(Backing::Ram, READ_FILE_SIZE))?;
     let loads = [Load::read(512, 1), Load::read(4 * KIB, 1), Load::read(4 * KIB, 32)];
-    race(&loads, |load| against_kernel(&data, load, None))?;
+    compare_reads(&loads, |load| against_kernel(&data, load, None))?;
     Ok(say!("Byway's CPU time includes the daemon's, which polls on a core of its own.")?)
 }
 
@@ -60,7 +60,7 @@ fn local() -> Result<()> {
     share(dir.path(), OsStr::new(""))?;
     let (path, size) = (dir.path().join("data"), READ_FILE_SIZE / 4);
     data::write_file(&path, size, 1)?;
-    race(&[Load::read(4 * KIB, 1)], |load| {
+    compare_reads(&[Load::read(4 * KIB, 1)], |load| {
         let ours = blocking(Runtime::local().open(&path)?, load, size)?;
         let theirs = blocking(fs::File::open(&path)?, load, size)?;
         Ok(Cell::default()
@@ -69,7 +69,7 @@ fn local() -> Result<()> {
     })
 }
 
-fn race(loads: &[Load], cell: impl Fn(Load) -> Result<Cell>) -> Result<()> {
+fn compare_reads(loads: &[Load], cell: impl Fn(Load) -> Result<Cell>) -> Result<()> {
     say!("\nRandom reads, against the kernel's page cache:")?;
     say!("{}", table::heading().trim_end_matches("target").trim_end())?;
     let options = Options { rounds: 3, ..Options::default() };
@@ -80,7 +80,7 @@ fn race(loads: &[Load], cell: impl Fn(Load) -> Result<Cell>) -> Result<()> {
     Ok(())
 }
 
-/// Has two processes fill one file, record about, and check all of it; then checks it from outside.
+/// Has two processes fill one file, in alternate records, and check all of it; then checks it from outside.
 fn share(dir: &Path, socket: &OsStr) -> Result<()> {
     let path = dir.join("shared");
     fs::write(&path, vec![0; RECORD * RECORDS as usize])?;

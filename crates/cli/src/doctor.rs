@@ -1,11 +1,12 @@
 //! `byway doctor`: what this host offers, what it lacks, and how to get that.
 
+mod trial;
+
 use std::fs;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use byway_benches::{Backing, MIB, Machine, Options, Site, data, interrupt};
+use byway_volume::interrupt;
 
 use crate::daemon::Socket;
 use crate::printable;
@@ -21,7 +22,9 @@ type Check<'a> = (&'a str, &'a dyn Fn() -> Result<String>);
 
 pub fn run(args: Args) -> Result<()> {
     interrupt::catch()?;
-    say!("{}", Machine::this())?;
+    let system = rustix::system::uname();
+    let [release, machine] = [system.release(), system.machine()].map(|it| it.to_string_lossy());
+    say!("Linux {release} on {machine}, {} cores", core_count())?;
     let missing = section(
         "To serve files on the direct route",
         "MISSING",
@@ -31,14 +34,14 @@ pub fn run(args: Args) -> Result<()> {
             ("io_uring", &io_uring),
             ("loop devices", &loop_devices),
             ("ext4 tools", &|| program("mkfs.ext4", "e2fsprogs")),
-            ("trial", &trial),
+            ("trial", &trial::direct_read),
         ],
     )?;
     let cores: Check = ("a spare core", &cores);
     section(
         "For full speed",
         "slow",
-        &[cores, ("huge pages", &huge_pages), ("raw writes", &raw_writes)],
+        &[cores, ("huge pages", &huge_pages), ("raw writes", &trial::mounted_device_write)],
     )?;
     section(
         "Optional",
@@ -108,31 +111,12 @@ fn program(name: &str, package: &str) -> Result<String> {
         .to_string())
 }
 
-/// The whole path at once, which also tries fanotify's permission events and FIEMAP.
-fn trial() -> Result<String> {
-    root().ok().context("not tried; use sudo")?;
-    let site = Site::new(&Options::default(), Backing::Ram, MIB, &[])?;
-    let (path, mut block) = (site.dir.join("trial"), [0; 4096]);
-    data::write_file(&path, MIB, 1)?;
-    site.open(&path)?.read_exact_at(&mut block, 4096)?;
-    ensure!(data::belongs(&block, 4096), "a direct read gave wrong bytes; do not use Byway here");
-    Ok("read a file directly, on a temporary volume".into())
-}
-
-fn raw_writes() -> Result<String> {
-    root().ok().context("not tried; use sudo")?;
-    let site = Site::new(&Options::default(), Backing::Ram, MIB, &[])?;
-    ensure!(
-        byway_kernel_shim::kernel_writes_mounted_devices(&site.dir)?,
-        "this kernel refuses writes to a mounted device, so on a partition or a disk reads are \
-         direct and writes are relayed; volumes from `byway volume create` are not affected. \
-         Boot with bdev_allow_write_mounted=1"
-    );
-    Ok("the kernel allows writes to a mounted device".into())
+fn core_count() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn cores() -> Result<String> {
-    match Machine::this().cores {
+    match core_count() {
         1 => bail!("the daemon polls on a core of its own; give this machine a second one"),
         cores => Ok(format!("{cores} cores, one of them for the daemon while it is busy")),
     }

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use byway_kernel_shim::volume::{self, DriveSpec, FileSystem, PciAddress, Volume};
+use byway_volume::{DriveSpec, FileSystem, PciAddress, Volume};
 
 const LOOP_OPTIONS: [&str; 3] = ["size", "image", "sector_size"];
 const LACKS_FEATURE: &str = "this build lacks the `pci` feature; `make build` has it";
@@ -42,7 +42,7 @@ pub fn create(
     let mut holder = Command::new(std::env::current_exe()?);
     holder.args(["volume", "hold", &address.to_string(), &timeout.as_secs_f64().to_string()]);
     let spec = DriveSpec { address: address.clone(), format, file_system, block_size, holder };
-    Ok(volume::create_on_drive(dir, spec)?)
+    Ok(byway_volume::create_on_drive(dir, spec)?)
 }
 
 #[cfg(feature = "pci")]

@@ -1,4 +1,4 @@
-//! Rates and percentiles, from the difference between two looks at the daemon's counters.
+//! Rates and percentiles, from the difference between two readings of the daemon's counters.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -59,7 +59,7 @@ impl Interval {
     }
 }
 
-/// The last look at a daemon.
+/// A daemon, and its last status.
 pub struct Watch {
     runtime: Runtime,
     pub status: Status,
@@ -71,7 +71,7 @@ impl Watch {
         Ok(Self { at: Instant::now(), status: runtime.status()?, runtime })
     }
 
-    /// Looks again.
+    /// Reads the status again.
     pub fn next(&mut self) -> Result<Interval> {
         let new = Self::start(self.runtime.clone())?;
         let Self { status: mut before, at, .. } = std::mem::replace(self, new);

@@ -28,7 +28,7 @@ mod volume;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use byway_benches::interrupt;
+use byway_volume::interrupt;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
@@ -91,7 +91,8 @@ fn run(command: Command) -> anyhow::Result<()> {
 }
 
 fn main() -> ExitCode {
-    byway_benches::child::play_role_if_asked(&[demo::CLIENT]);
+    byway_kernel_shim::be_gate_if_asked();
+    bench::be_child_if_asked();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) if is_mistake(&error) => return fail(2, &in_one_line(&error)),

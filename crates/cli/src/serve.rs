@@ -71,7 +71,7 @@ pub fn run(args: Args) -> Result<()> {
     sd_notify::notify(false, &[sd_notify::NotifyState::Ready]).context("cannot notify systemd")?;
 
     signals.forever().next();
-    tracing::info!("stopping; clients carry on through the kernel");
+    tracing::info!("stopping; clients carry on by the local route");
     drop(daemon);
     Ok(())
 }

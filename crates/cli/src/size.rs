@@ -1,6 +1,6 @@
 //! Byte counts, as people type and read them.
 
-use byway_benches::table::digits;
+use byway_units::digits;
 
 /// Parses `2G`, `2GiB`, `2 GB` or `1.5g`. Every unit is a power of 1024.
 pub fn parse<T: TryFrom<u64>>(text: &str) -> Result<T, String> {

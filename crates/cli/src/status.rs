@@ -26,10 +26,10 @@ pub fn run(args: Args) -> Result<()> {
     }
     let mut status = watch.status;
     let (direct, kernel) = (status.direct_ops, status.kernel_ops);
-    say!("Daemon {}: {direct} direct operations, {kernel} through the kernel", status.pid)?;
+    say!("Daemon {}: {direct} direct operations, {kernel} relayed", status.pid)?;
     let volumes = status.volumes.into_iter().map(|volume| {
         let state = match volume.unsupported {
-            Some(why) => format!("kernel route only: {why}"),
+            Some(why) => format!("local route only: {why}"),
             None => if volume.paused { "paused" } else { "serving" }.into(),
         };
         [volume.dir, volume.file_system, volume.medium, state]

@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use byway_benches::table::{digits, time};
+use byway_units::{digits, time};
 
 use crate::daemon::Socket;
 use crate::live::{Interval, Rates, Watch};

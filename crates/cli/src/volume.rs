@@ -3,8 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use byway_benches::interrupt;
-use byway_kernel_shim::volume::{self, FileSystem, Spec};
+use byway_volume::{FileSystem, Scratch, Spec, interrupt};
 
 use crate::daemon::Socket;
 use crate::{drive, size};
@@ -18,7 +17,7 @@ pub enum Args {
         /// Where it is mounted
         dir: PathBuf,
     },
-    /// Put a served volume's files on the kernel route, as before `fsfreeze` or a snapshot
+    /// Take a served volume's files off the direct route, as before `fsfreeze` or a snapshot
     Pause(Served),
     /// Let a paused volume's files be direct again
     Resume(Served),
@@ -69,7 +68,7 @@ pub fn run(args: Args) -> Result<()> {
         Args::Hold(args) => drive::hold(args),
         Args::Pause(Served { dir, socket }) => {
             socket.connect()?.pause(&dir).with_context(|| format!("cannot pause {dir:?}"))?;
-            Ok(say!("Paused {dir:?}: its files take the kernel route until it is resumed.")?)
+            Ok(say!("Paused {dir:?}: none of its files is direct until it is resumed.")?)
         }
         Args::Resume(Served { dir, socket }) => {
             socket.connect()?.resume(&dir).with_context(|| format!("cannot resume {dir:?}"))?;
@@ -82,11 +81,11 @@ fn create(Create { dir, size, image, fs, block_size, sector_size, drive }: Creat
     let spec = Spec { size, image, file_system: fs, block_size, sector_size };
     let made = match &drive.pci {
         Some(address) => drive::create(&dir, address, &drive, fs, block_size)?,
-        None => volume::create(dir, &spec)?,
+        None => byway_volume::create(dir, &spec)?,
     };
     if let Err(interrupted) = interrupt::check() {
-        drop(volume::Scratch::from(made));
-        return Err(interrupted);
+        drop(Scratch::from(made));
+        return Err(interrupted.into());
     }
     let (dir, image) = (&made.dir, &made.image);
     let place =
@@ -101,7 +100,7 @@ fn create(Create { dir, size, image, fs, block_size, sector_size, drive }: Creat
 }
 
 fn destroy(dir: &Path) -> Result<()> {
-    let left = volume::destroy(dir)?;
+    let left = byway_volume::destroy(dir)?;
     match (&left.image, &left.drive) {
         (_, Some(address)) => say!(
             "Unmounted {dir:?}. Its files stay on the drive: mount that again with \

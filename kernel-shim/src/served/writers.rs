@@ -21,7 +21,7 @@ const ACL_GROUP_OBJ: u16 = 4;
 const ACL_GROUP: u16 = 8;
 const ACL_WRITE: u8 = 2;
 
-/// Judges the files of one volume.
+/// Checks the files of one volume.
 #[derive(Debug)]
 pub struct TrustedWriters {
     device: u64,

@@ -1,23 +1,29 @@
 //! The daemon's figures in Prometheus's text format, over HTTP.
 
-use std::fmt::Write as _;
-use std::io::{self, Read, Write};
+mod families;
+
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use byway::{Status, Traffic};
+use byway::Status;
 use byway_kernel_shim::Observer;
+use hyper::header::CONTENT_TYPE;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use prometheus::TextEncoder;
+use tokio::io::{AsyncRead, AsyncWrite};
 
-const PATIENCE: Duration = Duration::from_secs(2);
-const MAX_REQUEST: usize = 16 << 10;
-const THREADS: usize = 4;
-/// The histograms' bounds are the powers of two of nanoseconds in this range: 512 ns to 4 s.
-const BOUNDS: std::ops::RangeInclusive<u32> = 9..=32;
+/// The most that are answered at once, so that scrapers cannot use up the daemon's descriptors.
+const CONNECTIONS: usize = 4;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+/// Prometheus's own default for a whole scrape.
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Where to offer them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,155 +56,95 @@ impl Address {
 /// Answers scrapes until the process ends. Dropping it removes its UNIX socket.
 pub struct Server(Option<PathBuf>);
 
+enum Listener {
+    Tcp(tokio::net::TcpListener),
+    Unix(tokio::net::UnixListener),
+}
+
 impl Server {
     pub fn start(address: Address, observer: Observer) -> Result<Self> {
-        let (listener, server): (OwnedFd, _) = match address {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let entered = runtime.enter();
+        let (listener, server) = match address {
             Address::Tcp(address) => {
                 let listener = TcpListener::bind(address);
                 let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
                 tracing::info!("metrics at http://{}/metrics", listener.local_addr()?);
-                (listener.into(), Self(None))
+                listener.set_nonblocking(true)?;
+                (Listener::Tcp(listener.try_into()?), Self(None))
             }
             Address::Unix(path) => {
                 let listener = byway_nvme::socket::listen(&path, 0o666);
-                (
-                    listener.with_context(|| format!("cannot listen on {path:?}"))?.into(),
-                    Self(Some(path)),
-                )
+                let listener = listener.with_context(|| format!("cannot listen on {path:?}"))?;
+                listener.set_nonblocking(true)?;
+                (Listener::Unix(listener.try_into()?), Self(Some(path)))
             }
         };
-        let knows_peers = server.0.is_some();
-        for shared in std::iter::repeat_n(Arc::new((listener, observer)), THREADS) {
-            std::thread::Builder::new().name("byway-metrics".into()).spawn(move || {
+        drop(entered);
+        for shared in std::iter::repeat_n(Arc::new((listener, observer)), CONNECTIONS) {
+            runtime.spawn(async move {
                 loop {
-                    let (listener, observer) = &*shared;
-                    match rustix::net::accept_with(listener, rustix::net::SocketFlags::CLOEXEC) {
-                        // Only calls that any stream socket takes are made on it.
-                        Ok(socket) => drop(answer(socket.into(), observer, knows_peers)),
-                        Err(_) => std::thread::sleep(Duration::from_millis(20)),
+                    if shared.0.answer_next(&shared.1).await.is_err() {
+                        // Out of descriptors or memory, until some client leaves.
+                        tokio::time::sleep(Duration::from_millis(20)).await;
                     }
                 }
-            })?;
+            });
         }
+        let thread = std::thread::Builder::new().name("byway-metrics".into());
+        thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
         Ok(server)
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.0.iter().for_each(|path| drop(std::fs::remove_file(path)));
-    }
-}
-
-fn answer(mut socket: UnixStream, observer: &Observer, knows_peer: bool) -> io::Result<()> {
-    socket.set_read_timeout(Some(PATIENCE))?;
-    socket.set_write_timeout(Some(PATIENCE))?;
-    let (start, mut bytes, mut len) = (Instant::now(), [0; MAX_REQUEST], 0);
-    let is_scrape = loop {
-        let read = socket.read(&mut bytes[len..])?;
-        len += read;
-        let mut headers = [httparse::EMPTY_HEADER; 64];
-        let mut request = httparse::Request::new(&mut headers);
-        if request.parse(&bytes[..len]).map_err(io::Error::other)?.is_complete() {
-            let path = request.path.and_then(|path| path.split('?').next());
-            break request.method == Some("GET") && matches!(path, Some("/" | "/metrics"));
-        } else if read == 0 || start.elapsed() > PATIENCE {
-            return Ok(());
+        if let Some(path) = &self.0 {
+            let _ = std::fs::remove_file(path);
         }
-    };
-    let (code, body) = if is_scrape {
-        let status =
-            if knows_peer { observer.status_for(&socket)? } else { observer.anonymous()? };
-        ("200 OK", render(&status))
-    } else {
-        ("404 Not Found", "GET /metrics\n".into())
-    };
-    let head = format!(
-        "HTTP/1.1 {code}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
-         Content-Length: {}\r\nConnection: close\r\n\r\n",
-        body.len()
-    );
-    socket.write_all((head + &body).as_bytes())
-}
-
-fn label(name: &str, value: impl ToString) -> String {
-    let value = value.to_string().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-    format!("{name}=\"{value}\"")
-}
-
-fn render(status: &Status) -> String {
-    let mut text = Text::default();
-    text.family("byway_ops_total", "counter", "Commands since the daemon started.");
-    text.sample("", &label("route", "direct"), status.direct_ops);
-    text.sample("", &label("route", "kernel"), status.kernel_ops);
-    let tenants = status.tenants.iter().map(|it| (label("tenant", &it.name), &it.traffic));
-    text.traffic("tenant", &tenants.collect::<Vec<_>>());
-    let clients = status.clients.iter().map(|it| {
-        let labels = [label("tenant", &it.tenant), label("pid", it.pid), label("client", it.id)];
-        (labels.join(","), &it.traffic)
-    });
-    text.traffic("client", &clients.collect::<Vec<_>>());
-    let files = status.files.iter().map(|it| {
-        // Deleted files can have the same path.
-        ([label("path", &it.path), label("inode", it.inode)].join(","), &it.traffic)
-    });
-    let files: Vec<_> = files.collect();
-    text.traffic("file", &files);
-    text.family("byway_file_direct", "gauge", "Whether the file is on the direct route.");
-    for ((labels, _), file) in files.iter().zip(&status.files) {
-        text.sample("", labels, u8::from(file.route.is_direct()));
     }
-    text.body
 }
 
-#[derive(Default)]
-struct Text {
-    body: String,
-    family: String,
-}
-
-impl Text {
-    fn family(&mut self, name: &str, kind: &str, help: &str) {
-        self.family = name.into();
-        let _ = writeln!(self.body, "# HELP {name} {help}\n# TYPE {name} {kind}");
-    }
-
-    fn sample(&mut self, suffix: &str, labels: &str, value: impl std::fmt::Display) {
-        let _ = writeln!(self.body, "{}{suffix}{{{labels}}} {value}", self.family);
-    }
-
-    fn traffic(&mut self, subject: &str, series: &[(String, &Traffic)]) {
-        type Counter = (&'static str, &'static str, [&'static str; 2], fn(&Traffic) -> [u64; 2]);
-        let directions = ["direction=\"read\"", "direction=\"write\""];
-        let counters: [Counter; 3] = [
-            ("ops", "Commands.", ["route=\"direct\"", "route=\"kernel\""], |it| {
-                [it.direct_ops, it.kernel_ops]
-            }),
-            ("transfers", "Reads and writes.", directions, |it| [it.reads, it.writes]),
-            ("bytes", "Bytes moved.", directions, |it| [it.read_bytes, it.written_bytes]),
-        ];
-        for (name, help, kinds, values) in counters {
-            self.family(&format!("byway_{subject}_{name}_total"), "counter", help);
-            for (labels, traffic) in series {
-                for (kind, value) in kinds.iter().zip(values(traffic)) {
-                    self.sample("", &format!("{labels},{kind}"), value);
-                }
+impl Listener {
+    async fn answer_next(&self, observer: &Observer) -> io::Result<()> {
+        match self {
+            Self::Tcp(listener) => {
+                answer(listener.accept().await?.0, || observer.anonymous()).await
+            }
+            Self::Unix(listener) => {
+                let peer = listener.accept().await?.0.into_std()?;
+                let socket = tokio::net::UnixStream::from_std(peer.try_clone()?)?;
+                answer(socket, || observer.status_for(&peer)).await
             }
         }
-        let help = "Time in the device, estimated from a sample of commands.";
-        self.family(&format!("byway_{subject}_latency_seconds"), "histogram", help);
-        for (labels, traffic) in series {
-            let buckets = &traffic.latency.0;
-            let within = |ns: u64| buckets.range(..=ns).map(|(_, count)| count).sum::<u64>();
-            for ns in BOUNDS.map(|power| 1u64 << power) {
-                self.sample("_bucket", &format!("{labels},le=\"{}\"", ns as f64 / 1e9), within(ns));
-            }
-            self.sample("_bucket", &format!("{labels},le=\"+Inf\""), within(u64::MAX));
-            let sum = buckets.iter().fold(0.0, |sum, (ns, count)| sum + *ns as f64 * *count as f64);
-            self.sample("_sum", labels, sum / 1e9);
-            self.sample("_count", labels, within(u64::MAX));
-        }
+        Ok(())
     }
+}
+
+/// Answers one request. A failure concerns that scraper alone.
+async fn answer(
+    socket: impl AsyncRead + AsyncWrite + Unpin,
+    status: impl Fn() -> io::Result<Status>,
+) {
+    let service = service_fn(|request| std::future::ready(respond(&request, &status)));
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(REQUEST_TIMEOUT)
+        .keep_alive(false)
+        .half_close(true)
+        .serve_connection(TokioIo::new(socket), service);
+    let _ = tokio::time::timeout(SCRAPE_TIMEOUT, connection).await;
+}
+
+fn respond<B>(
+    request: &Request<B>,
+    status: impl Fn() -> io::Result<Status>,
+) -> Result<Response<String>> {
+    let response = Response::builder().header(CONTENT_TYPE, prometheus::TEXT_FORMAT);
+    if request.method() != Method::GET || !matches!(request.uri().path(), "/" | "/metrics") {
+        return Ok(response.status(StatusCode::NOT_FOUND).body("GET /metrics\n".into())?);
+    }
+    Ok(response.body(TextEncoder::new().encode_to_string(&families::of(&status()?))?)?)
 }
 
 #[cfg(test)]

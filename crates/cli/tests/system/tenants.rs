@@ -216,6 +216,13 @@ fn metrics_keep_file_names_from_strangers() -> Result<()> {
     let text = get(UnixStream::connect(&socket)?, "/metrics")?;
     let total = "byway_tenant_bytes_total{tenant=\"uid:0\",direction=\"read\"} 100\n";
     ensure!(text.contains(total) && text.contains(r#"/a \"b\"\\\n"#), "{text}");
+    let families = ["ops_total", "transfers_total", "bytes_total", "latency_seconds_bucket"];
+    for subject in ["tenant", "client", "file"] {
+        for name in families.map(|family| format!("\nbyway_{subject}_{family}{{")) {
+            ensure!(text.contains(&name), "no {name} in {text}");
+        }
+    }
+    ensure!(text.contains("\nbyway_file_direct{") && text.contains("le=\"+Inf\""), "{text}");
     ensure!(get(UnixStream::connect(&socket)?, "/other")?.starts_with("HTTP/1.1 404"));
     let text: String = Child::spawn(scrape, Who::User(1001), &socket)?.recv()?;
     ensure!(

@@ -1,7 +1,7 @@
 //! `byway volume`: it makes what was asked for, and touches nothing that it did not make.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,8 +15,11 @@ tests![
     an_image_keeps_its_files(xfs_name),
     what_is_not_ours_is_left_alone,
     a_failure_undoes_every_step,
-    a_busy_volume_names_its_holder,
+    a_busy_volume_names_its_user,
     a_volume_unmounted_by_hand_is_cleared_away,
+    a_killed_create_leaves_no_loop_device,
+    an_xfs_that_has_shut_down_is_destroyed,
+    fstrim_keeps_the_reserved_space,
 ];
 
 fn ext4_name() -> &'static str {
@@ -121,7 +124,7 @@ fn a_failure_undoes_every_step() -> Result<()> {
     nothing_is_left()
 }
 
-fn a_busy_volume_names_its_holder() -> Result<()> {
+fn a_busy_volume_names_its_user() -> Result<()> {
     let dir = new_dir()?;
     run(&mut volume("create", &dir, &["--size", "8M"]))?;
     fs::write(dir.join("f"), "kept")?;
@@ -143,4 +146,50 @@ fn a_volume_unmounted_by_hand_is_cleared_away() -> Result<()> {
     assert_eq!(fs::read(dir.join("f"))?, b"theirs\n");
     assert_eq!(fs::read_dir(RECORDS)?.count(), 0);
     Ok(())
+}
+
+fn a_killed_create_leaves_no_loop_device() -> Result<()> {
+    let (dir, tools, image) = (new_dir()?, scratch().join("tools"), scratch().join("image"));
+    fs::create_dir(&tools)?;
+    // The first of these that `create` runs kills it.
+    for tool in ["losetup", "mkfs.ext4"] {
+        let script = format!("#!/bin/sh\nPATH=/usr/sbin:/sbin {tool} \"$@\"\nkill -9 $PPID\n");
+        fs::write(tools.join(tool), script)?;
+        fs::set_permissions(tools.join(tool), fs::Permissions::from_mode(0o755))?;
+    }
+    let mut create = volume("create", &dir, &["--size", "8M", "--image", "image"]);
+    ensure!(create.env("PATH", tools).status()?.code().is_none(), "it was not killed");
+    let is_detached = || Ok(sh(r#"losetup --associated "$1""#, &[&image])?.is_empty());
+    eventually("the loop device detaches", is_detached)?;
+    run(&mut volume("destroy", &dir, &[]))?;
+    nothing_is_left()
+}
+
+fn an_xfs_that_has_shut_down_is_destroyed() -> Result<()> {
+    need_tool("xfs_io")?;
+    let dir = new_dir()?;
+    run(&mut volume("create", &dir, &["--size", "300M", "--fs", "xfs"]))?;
+    sh(r#"xfs_io -x -c shutdown "$1""#, &[&dir])?;
+    run(&mut volume("destroy", &dir.join(""), &[]))?;
+    nothing_is_left()
+}
+
+fn fstrim_keeps_the_reserved_space() -> Result<()> {
+    need_tool("fstrim")?;
+    let (dir, image) = (new_dir()?, scratch().join("image"));
+    let is_reserved = || anyhow::Ok(fs::metadata(&image)?.blocks() * 512 >= 32 * MIB);
+    run(&mut volume("create", &dir, &["--size", "32M", "--image", "image"]))?;
+    // It may report that the device takes no discards.
+    Command::new("fstrim").arg(&dir).output()?;
+    ensure!(is_reserved()?, "fstrim gave the space back");
+    // The setting outlasts the attachment, so it must not be made on a device that others use.
+    let device = sh(r#"losetup --noheadings --output NAME --associated "$1""#, &[&image])?;
+    ensure!(device.trim().trim_start_matches("/dev/loop").parse::<u32>()? >= 1000, device);
+    run(&mut volume("destroy", &dir, &[]))?;
+
+    sh(r#"fallocate --dig-holes "$1""#, &[&image])?;
+    ensure!(!is_reserved()?);
+    run(&mut volume("create", &dir, &["--image", "image"]))?;
+    ensure!(is_reserved()?, "a sparse image stayed sparse");
+    run(&mut volume("destroy", &dir, &[])).map(drop)
 }

@@ -66,14 +66,14 @@ pub fn patience(limit: Duration) -> Duration {
 }
 
 /// Far longer than anything healthy takes, and far shorter than the kernel's `lease-break-time`.
-const STUCK: Duration = Duration::from_secs(20);
+const WAIT_LIMIT: Duration = Duration::from_secs(20);
 
 /// Waits until `condition` holds.
 pub fn eventually(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
     let started = Instant::now();
     while !condition().with_context(|| format!("waiting until {what}"))? {
         let waited = started.elapsed();
-        ensure!(waited < patience(STUCK), "gave up waiting until {what}");
+        ensure!(waited < patience(WAIT_LIMIT), "gave up waiting until {what}");
         thread::sleep((waited / 4).clamp(Duration::from_millis(1), Duration::from_millis(100)));
     }
     Ok(())
@@ -84,6 +84,6 @@ pub fn promptly<T>(action: impl FnOnce() -> Result<T>) -> Result<T> {
     let started = Instant::now();
     let value = action()?;
     let waited = started.elapsed();
-    ensure!(waited < patience(STUCK), "stuck for {waited:?}");
+    ensure!(waited < patience(WAIT_LIMIT), "stuck for {waited:?}");
     Ok(value)
 }

@@ -1,40 +1,22 @@
-//! The system programs that attach, format and identify an image.
+//! The system programs that format and identify an image.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
-use super::{FileSystem, Spec, refuse};
+use crate::FileSystem;
 
 /// The label of every file system made here. Its number is the version of the image's layout.
 const LABEL: &str = "byway-v1";
 
-/// Attaches `image` to a free loop device, which detaches by itself once the returned file is
-/// closed and nothing is mounted from it. So nothing ever detaches a device by name, which by then
-/// could be somebody else's.
-pub(super) fn attach(image: &Path, spec: &Spec) -> io::Result<(PathBuf, File)> {
-    if ![512, 1024, 2048, 4096].contains(&spec.sector_size) {
-        return Err(refuse("use a sector size of 512, 1K, 2K or 4K"));
-    }
-    let mut losetup = command("losetup");
-    losetup.args(["--find", "--show", "--sector-size", &spec.sector_size.to_string()]);
-    if spec.image.is_some() {
-        losetup.arg("--direct-io=on");
-    }
-    let device = PathBuf::from(run(losetup.arg(image))?.trim());
-    let held = File::open(&device);
-    run(command("losetup").arg("--detach").arg(&device))?;
-    Ok((device, held?))
-}
-
-pub(super) fn is_attached(image: &Path) -> io::Result<bool> {
+pub(crate) fn is_attached(image: &Path) -> io::Result<bool> {
     Ok(!run(command("losetup").arg("--associated").arg(image))?.is_empty())
 }
 
 /// Formats `device` completely, leaving the kernel nothing to initialise in the background.
-pub(super) fn format(device: &Path, file_system: FileSystem, block_size: u32) -> io::Result<()> {
+pub(crate) fn format(device: &Path, file_system: FileSystem, block_size: u32) -> io::Result<()> {
     let options = match file_system {
         FileSystem::Ext4 => {
             format!("-b {block_size} -m 0 -E nodiscard,lazy_itable_init=0,lazy_journal_init=0")
@@ -47,7 +29,7 @@ pub(super) fn format(device: &Path, file_system: FileSystem, block_size: u32) ->
 }
 
 /// The file system in `image`, if it is one that [`format`] made.
-pub(super) fn identify(image: &Path) -> io::Result<Option<FileSystem>> {
+pub(crate) fn identify(image: &Path) -> io::Result<Option<FileSystem>> {
     // blkid fails on a file that holds nothing it knows.
     let tags = output(command("blkid").args(["--probe", "--output", "export"]).arg(image))?.stdout;
     let tags = String::from_utf8_lossy(&tags);
@@ -56,7 +38,7 @@ pub(super) fn identify(image: &Path) -> io::Result<Option<FileSystem>> {
 }
 
 /// What `device` holds, such as `ext4` or `gpt`, or `None` if blkid finds nothing on it.
-pub(super) fn signature(device: &Path) -> io::Result<Option<String>> {
+pub(crate) fn signature(device: &Path) -> io::Result<Option<String>> {
     // To blkid, a device that cannot be read holds nothing either.
     io::Read::read_exact(&mut File::open(device)?, &mut [0; 4096])?;
     let tags = ["--probe", "--output", "value", "--match-tag", "TYPE", "--match-tag", "PTTYPE"];

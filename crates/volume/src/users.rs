@@ -6,25 +6,25 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 
 /// Says who uses the file system on `device`, and what to do about it.
-pub(super) fn describe(device: u64) -> String {
+pub(crate) fn describe(device: u64) -> String {
     let device = (rustix::fs::major(device), rustix::fs::minor(device));
     let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let holders: Vec<String> = processes
+    let users: Vec<String> = processes
         .filter_map(|process| {
             let pid: u32 = process.file_name().to_str()?.parse().ok()?;
             let name = fs::read(process.path().join("comm")).ok()?;
             let name = String::from_utf8_lossy(&name);
-            holds(&process.path(), device)
+            uses(&process.path(), device)
                 .then(|| format!("{} (pid {pid})", name.trim_end().escape_debug()))
         })
         .collect();
-    if holders.is_empty() {
+    if users.is_empty() {
         return "unmount what is mounted inside it, or stop what uses it, and try again".into();
     }
-    format!("stop {} and try again", holders.join(", "))
+    format!("stop {} and try again", users.join(", "))
 }
 
-fn holds(process: &Path, device: (u32, u32)) -> bool {
+fn uses(process: &Path, device: (u32, u32)) -> bool {
     let listed = ["fd", "map_files"].map(|folder| fs::read_dir(process.join(folder)));
     let open = listed.into_iter().flatten().flatten().flatten().map(|entry| entry.path());
     ["cwd", "root"].map(|link| process.join(link)).into_iter().chain(open).any(|link| {

@@ -5,15 +5,18 @@
 //! file system's label, and a mounted volume by a record under `/run/byway-volumes`.
 
 mod drive;
-mod holders;
 mod image;
+pub mod interrupt;
+mod loop_device;
+mod mounts;
 mod record;
+mod scratch;
 mod tool;
+mod users;
 
 use std::fmt;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
-use std::ops::Deref;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -26,6 +29,7 @@ use rustix::mount::{MountFlags, UnmountFlags};
 pub use drive::{DriveSpec, PciAddress, create_on_drive};
 pub use image::available_memory;
 use record::{Attachment, Record};
+pub use scratch::Scratch;
 
 /// How long the kernel gets to let go of a volume: a dead process's io_uring is torn down late.
 const RELEASE_TIME: Duration = Duration::from_secs(3);
@@ -144,8 +148,10 @@ pub fn create(dir: impl AsRef<Path>, spec: &Spec) -> io::Result<Volume> {
     let made = build(&dir, spec, &mut record, &mut new_image);
     if made.is_err() {
         // The first error is the one to report.
-        let _ = dismantle(record);
-        let _ = new_image.map(fs::remove_file);
+        let _ = undo(record);
+        if let Some(image) = new_image {
+            let _ = fs::remove_file(image);
+        }
     }
     made
 }
@@ -157,13 +163,13 @@ fn build(
     record: &mut Record,
     new_image: &mut Option<PathBuf>,
 ) -> io::Result<Volume> {
-    let (dir, _one_at_a_time) = prepare_mount_point(dir, record)?;
+    let (dir, _lock) = prepare_mount_point(dir, record)?;
     let image = match &spec.image {
         None => image::in_ram(&record.ram_dir(), spec)?,
         Some(path) => image::on_disk(path, &dir, spec, new_image)?,
     };
     record.image = spec.image.is_some().then(|| image.path.clone().into());
-    let (device, _keeps_it_attached) = tool::attach(&image.path, spec)?;
+    let (device, _open) = loop_device::attach(&image.path, spec)?;
     record.attachment = Some(Attachment::of(&device)?);
     record.save()?;
 
@@ -171,6 +177,9 @@ fn build(
     if image.is_new {
         tool::format(&device, file_system, spec.block_size)?;
         image.reserve()?;
+    } else {
+        // A copy or a discard may have made it sparse. Its files matter more than the reservation.
+        let _ = image.reserve();
     }
     mount(&device, &dir, file_system, image.is_new)?;
     Ok(Volume {
@@ -251,7 +260,7 @@ fn claim_mount_point(dir: &Path) -> io::Result<File> {
 pub fn destroy(dir: impl AsRef<Path>) -> io::Result<Destroyed> {
     require_root()?;
     let dir = dir.as_ref();
-    let dir = dir.canonicalize().or_else(|_| std::path::absolute(dir))?;
+    let dir = mounts::resolve(dir).or_else(|_| std::path::absolute(dir))?;
     // Several records name one folder if an earlier volume there was unmounted by hand.
     let mut records = Record::at(&dir)?;
     records.sort_by_key(|record| !record.is_mounted());
@@ -266,27 +275,18 @@ pub fn destroy(dir: impl AsRef<Path>) -> io::Result<Destroyed> {
             format!("the volume made at {dir:?} is covered or mounted elsewhere; unmount that"),
         ));
     }
-    let destroyed = dismantle(current)?;
+    let destroyed = undo(current)?;
     for stale in records.filter(|record| !record.is_attached()) {
-        dismantle(stale)?;
+        undo(stale)?;
     }
     Ok(destroyed)
 }
 
 /// Undoes whichever of the record's steps still stand.
-fn dismantle(record: Record) -> io::Result<Destroyed> {
+fn undo(record: Record) -> io::Result<Destroyed> {
     let dir = Path::new(&record.dir);
     if let Some(device) = record.device().filter(|_| record.is_mounted()) {
-        let mut result = Ok(());
-        wait_until(|| {
-            result = rustix::mount::unmount(dir, UnmountFlags::NOFOLLOW);
-            result != Err(Errno::BUSY)
-        });
-        if result == Err(Errno::BUSY) {
-            let message = format!("{dir:?} is busy: {}", holders::describe(device));
-            return Err(io::Error::new(ErrorKind::ResourceBusy, message));
-        }
-        result.map_err(about("cannot unmount", dir))?;
+        unmount(dir, device)?;
     }
     for made in &record.made_dirs {
         // A folder that has gained files since is no longer ours alone.
@@ -297,10 +297,26 @@ fn dismantle(record: Record) -> io::Result<Destroyed> {
         drive::release(device, || !record.is_attached())?;
     }
     let still_in_use = !wait_until(|| !record.is_attached());
+    if let Some(device) = record.device() {
+        loop_device::remove(device);
+    }
     let image = record.image.clone().map(PathBuf::from);
     let drive = record.drive.clone();
     record.remove()?;
     Ok(Destroyed { image, drive, still_in_use })
+}
+
+fn unmount(dir: &Path, device: u64) -> io::Result<()> {
+    let mut result = Ok(());
+    wait_until(|| {
+        result = rustix::mount::unmount(dir, UnmountFlags::NOFOLLOW);
+        result != Err(Errno::BUSY)
+    });
+    if result == Err(Errno::BUSY) {
+        let message = format!("{dir:?} is busy: {}", users::describe(device));
+        return Err(io::Error::new(ErrorKind::ResourceBusy, message));
+    }
+    result.map_err(about("cannot unmount", dir))
 }
 
 fn wait_until(mut done: impl FnMut() -> bool) -> bool {
@@ -314,41 +330,8 @@ fn wait_until(mut done: impl FnMut() -> bool) -> bool {
     true
 }
 
-/// A volume that is destroyed when dropped, with its image unless that was there before.
-#[derive(Debug)]
-pub struct Scratch(Volume);
-
-impl Scratch {
-    /// As [`create`].
-    pub fn new(dir: impl AsRef<Path>, spec: &Spec) -> io::Result<Self> {
-        create(dir, spec).map(Self)
-    }
-}
-
-impl From<Volume> for Scratch {
-    fn from(volume: Volume) -> Self {
-        Self(volume)
-    }
-}
-
-impl Deref for Scratch {
-    type Target = Volume;
-
-    fn deref(&self) -> &Volume {
-        &self.0
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let removed = destroy(&self.dir).and_then(|left| match left.image {
-            Some(image) if self.formatted => fs::remove_file(image),
-            _ => Ok(()),
-        });
-        if let Err(error) = removed {
-            eprintln!("byway: a temporary volume is left behind: {error}");
-        }
-    }
+fn sysfs_dir(device: u64) -> PathBuf {
+    format!("/sys/dev/block/{}:{}", rustix::fs::major(device), rustix::fs::minor(device)).into()
 }
 
 fn require_root() -> io::Result<()> {

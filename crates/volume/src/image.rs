@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FallocateFlags;
 use rustix::mount::MountFlags;
 
-use super::{FileSystem, Spec, about, refuse, tool};
+use crate::{FileSystem, Spec, about, refuse, tool};
 
 const MIB: u64 = 1 << 20;
 
 /// An image that is ours to attach.
-pub(super) struct Image {
+pub(crate) struct Image {
     pub path: PathBuf,
     pub size: u64,
     pub file_system: FileSystem,
@@ -54,20 +54,20 @@ pub fn available_memory() -> io::Result<u64> {
     kib.map(|kib| kib << 10).ok_or_else(|| io::Error::other("/proc/meminfo has no MemAvailable"))
 }
 
-/// Mounts a tmpfs of huge pages at `home` and makes an image there.
-pub(super) fn in_ram(home: &Path, spec: &Spec) -> io::Result<Image> {
+/// Mounts a tmpfs of huge pages at `dir` and makes an image there.
+pub(crate) fn in_ram(dir: &Path, spec: &Spec) -> io::Result<Image> {
     let size = new_size(spec, available_memory()?, "memory")?;
-    fs::create_dir(home)?;
+    fs::create_dir(dir)?;
     let options = format!("huge=always,mode=0700,size={}", size.next_multiple_of(2 * MIB));
     let options = std::ffi::CString::new(options)?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    rustix::mount::mount("byway", home, "tmpfs", flags, options.as_c_str())
-        .map_err(about("cannot mount a tmpfs with huge pages at", home))?;
-    Image::new(home.join("image"), size, spec)?.sized()
+    rustix::mount::mount("byway", dir, "tmpfs", flags, options.as_c_str())
+        .map_err(about("cannot mount a tmpfs with huge pages at", dir))?;
+    Image::new(dir.join("image"), size, spec)?.sized()
 }
 
 /// Opens an image of ours at `path`, or makes one and names it in `made`.
-pub(super) fn on_disk(
+pub(crate) fn on_disk(
     path: &Path,
     mount_point: &Path,
     spec: &Spec,
@@ -99,7 +99,7 @@ fn existing(path: PathBuf, spec: &Spec) -> io::Result<Image> {
         return Err(foreign());
     }
     let file_system = tool::identify(&path)?.ok_or_else(foreign)?;
-    let file = File::open(&path)?;
+    let file = File::options().write(true).open(&path).map_err(about("cannot open", &path))?;
     if file.try_lock().is_err() || tool::is_attached(&path)? {
         return Err(refuse(format!("{path:?} is in use; destroy the volume on it first")));
     }

@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::str::FromStr;
 
-use byway_nvme_emu::pci;
+use byway_media::pci;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use super::record::{Attachment, Record};
-use super::{FileSystem, Volume, refuse, tool};
+use crate::record::{Attachment, Record};
+use crate::{FileSystem, Volume, refuse, tool};
 
 /// How long a drive gets to write out its cache. NVMe lets it ask for about two minutes.
 const SHUTDOWN_TIME: Timespec = Timespec { tv_sec: 150, tv_nsec: 0 };
@@ -56,22 +56,22 @@ pub struct DriveSpec {
     pub file_system: Option<FileSystem>,
     /// Bytes in a block of a new file system.
     pub block_size: u32,
-    /// Runs a `pci::Holder` for the drive. It must print one line, the block device's path or else
+    /// Runs the drive's holder. It must print one line, the block device's path or else
     /// what went wrong, and stop on SIGTERM.
     pub holder: Command,
 }
 
-/// As [`create`](super::create), on a PCI drive. [`destroy`](super::destroy) shuts the drive down
+/// As [`create`](crate::create), on a PCI drive. [`destroy`](crate::destroy) shuts the drive down
 /// and keeps its files.
 pub fn create_on_drive(dir: impl AsRef<Path>, mut spec: DriveSpec) -> io::Result<Volume> {
-    super::require_root()?;
+    crate::require_root()?;
     let dir = std::path::absolute(dir)?;
     let mut record = Record::begin()?;
-    build(&dir, &mut spec, &mut record).inspect_err(|_| drop(super::dismantle(record)))
+    build(&dir, &mut spec, &mut record).inspect_err(|_| drop(crate::undo(record)))
 }
 
 fn build(dir: &Path, spec: &mut DriveSpec, record: &mut Record) -> io::Result<Volume> {
-    let (dir, _one_at_a_time) = super::prepare_mount_point(dir, record)?;
+    let (dir, _lock) = crate::prepare_mount_point(dir, record)?;
     let device = start_holder(spec)?;
     record.drive = Some(spec.address.to_string());
     record.attachment = Some(Attachment::of(&device)?);
@@ -81,7 +81,7 @@ fn build(dir: &Path, spec: &mut DriveSpec, record: &mut Record) -> io::Result<Vo
     if spec.format {
         tool::format(&device, file_system, spec.block_size)?;
     }
-    super::mount(&device, &dir, file_system, spec.format)?;
+    crate::mount(&device, &dir, file_system, spec.format)?;
     let size = File::open(&device)?.seek(SeekFrom::End(0))?;
     let image = Path::new("/sys/bus/pci/devices").join(&spec.address.0);
     Ok(Volume { dir, image, device, file_system, size, in_ram: false, formatted: spec.format })
@@ -126,13 +126,13 @@ fn choose_file_system(spec: &DriveSpec, found: Option<String>) -> io::Result<Fil
     }))
 }
 
-/// Tells the holder of `device` to leave, which it does once nothing has the device mounted. If
+/// Tells the holder of `device` to exit, which it does once nothing has the device mounted. If
 /// `is_gone` then holds, waits until the drive has shut down.
-pub(super) fn release(device: u64, is_gone: impl FnMut() -> bool) -> io::Result<()> {
+pub(crate) fn release(device: u64, is_gone: impl FnMut() -> bool) -> io::Result<()> {
     let Some(holder) = pci::holder_of(device)? else { return Ok(()) };
     let holder = pidfd_open(holder, PidfdFlags::empty())?;
     pidfd_send_signal(&holder, Signal::TERM)?;
-    if super::wait_until(is_gone) {
+    if crate::wait_until(is_gone) {
         let mut exit = [PollFd::new(&holder, PollFlags::IN)];
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut exit, Some(&SHUTDOWN_TIME)))?;
     }

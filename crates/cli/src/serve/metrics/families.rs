@@ -1,0 +1,118 @@
+//! The daemon's status as Prometheus's metric families.
+
+use byway::{Status, Traffic};
+use prometheus::proto::{
+    Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
+};
+
+/// The histograms' bounds are the powers of two of nanoseconds in this range: 512 ns to 4 s.
+const BOUNDS: std::ops::RangeInclusive<u32> = 9..=32;
+const ROUTES: (&str, [&str; 2]) = ("route", ["direct", "kernel"]);
+const DIRECTIONS: (&str, [&str; 2]) = ("direction", ["read", "write"]);
+
+type Labels = Vec<LabelPair>;
+
+/// The families that have samples.
+pub fn of(status: &Status) -> Vec<MetricFamily> {
+    let ops = counters(&[], ROUTES, [status.direct_ops, status.kernel_ops]);
+    let help = "Commands since the daemon started.";
+    let mut families = vec![family("byway_ops_total", MetricType::COUNTER, help, ops)];
+
+    let tenants = status.tenants.iter().map(|it| (vec![label("tenant", &it.name)], &it.traffic));
+    families.extend(traffic("tenant", &tenants.collect::<Vec<_>>()));
+    let clients = status.clients.iter().map(|it| {
+        let labels = [label("tenant", &it.tenant), label("pid", it.pid), label("client", it.id)];
+        (labels.into(), &it.traffic)
+    });
+    families.extend(traffic("client", &clients.collect::<Vec<_>>()));
+    let files = status.files.iter().map(|it| {
+        // Deleted files can have the same path.
+        (vec![label("path", &it.path), label("inode", it.inode)], &it.traffic)
+    });
+    let files: Vec<_> = files.collect();
+    families.extend(traffic("file", &files));
+
+    let direct = files.into_iter().zip(&status.files).map(|((labels, _), file)| {
+        let (mut metric, mut gauge) = (Metric::from_label(labels), Gauge::default());
+        gauge.set_value(u8::from(file.route.is_direct()).into());
+        metric.set_gauge(gauge);
+        metric
+    });
+    let help = "Whether the file is on the direct route.";
+    families.push(family("byway_file_direct", MetricType::GAUGE, help, direct));
+    families.retain(|family| !family.get_metric().is_empty());
+    families
+}
+
+fn traffic(subject: &str, series: &[(Labels, &Traffic)]) -> [MetricFamily; 4] {
+    let totals = |name: &str, help, kinds, values: fn(&Traffic) -> [u64; 2]| {
+        let metrics = series.iter().flat_map(|(labels, it)| counters(labels, kinds, values(it)));
+        family(&format!("byway_{subject}_{name}_total"), MetricType::COUNTER, help, metrics)
+    };
+    [
+        totals("ops", "Commands.", ROUTES, |it| [it.direct_ops, it.kernel_ops]),
+        totals("transfers", "Reads and writes.", DIRECTIONS, |it| [it.reads, it.writes]),
+        totals("bytes", "Bytes moved.", DIRECTIONS, |it| [it.read_bytes, it.written_bytes]),
+        family(
+            &format!("byway_{subject}_latency_seconds"),
+            MetricType::HISTOGRAM,
+            "Time in the device, estimated from a sample of commands.",
+            series.iter().map(|(labels, it)| latency(labels, it)),
+        ),
+    ]
+}
+
+/// Two counters, told apart by one more label.
+fn counters(
+    labels: &[LabelPair],
+    (name, kinds): (&str, [&str; 2]),
+    values: [u64; 2],
+) -> [Metric; 2] {
+    std::array::from_fn(|index| {
+        let mut metric = Metric::from_label([labels, &[label(name, kinds[index])]].concat());
+        let mut counter = Counter::default();
+        counter.set_value(values[index] as f64);
+        metric.set_counter(counter);
+        metric
+    })
+}
+
+fn latency(labels: &[LabelPair], traffic: &Traffic) -> Metric {
+    let counts = &traffic.latency.0;
+    let within = |ns: u64| counts.range(..=ns).map(|(_, count)| count).sum::<u64>();
+    let buckets = BOUNDS.map(|power| {
+        let mut bucket = Bucket::default();
+        bucket.set_upper_bound((1u64 << power) as f64 / 1e9);
+        bucket.set_cumulative_count(within(1 << power));
+        bucket
+    });
+    let total_ns = counts.iter().fold(0.0, |sum, (ns, count)| sum + *ns as f64 * *count as f64);
+    let mut histogram = Histogram::default();
+    histogram.set_bucket(buckets.collect());
+    histogram.set_sample_count(within(u64::MAX));
+    histogram.set_sample_sum(total_ns / 1e9);
+    let mut metric = Metric::from_label(labels.into());
+    metric.set_histogram(histogram);
+    metric
+}
+
+fn label(name: &str, value: impl ToString) -> LabelPair {
+    let mut pair = LabelPair::default();
+    pair.set_name(name.into());
+    pair.set_value(value.to_string());
+    pair
+}
+
+fn family(
+    name: &str,
+    kind: MetricType,
+    help: &str,
+    metrics: impl IntoIterator<Item = Metric>,
+) -> MetricFamily {
+    let mut family = MetricFamily::default();
+    family.set_name(name.into());
+    family.set_field_type(kind);
+    family.set_help(help.into());
+    family.set_metric(metrics.into_iter().collect());
+    family
+}
