@@ -47,6 +47,8 @@ pub struct Cell {
     pub(crate) point: Option<Point>,
     pub(crate) is_modelled: bool,
     pub(crate) least_duration: Duration,
+    pub(crate) is_fixed_work: bool,
+    pub(crate) later_notes: Vec<Box<dyn Fn() -> String>>,
     /// Last, so that the contenders close their files first.
     kept: Vec<Box<dyn Any>>,
 }
@@ -102,7 +104,7 @@ impl Cell {
         self
     }
 
-    /// Adds a quantity that is no race, with the most that it should be.
+    /// Adds a quantity that has no baseline, with the most that it should be.
     pub fn figure(mut self, name: &str, value: f64, unit: &'static str, most: Option<f64>) -> Self {
         let pass = most.map(|most| value <= most);
         let name = name.into();
@@ -120,6 +122,19 @@ impl Cell {
     /// Adds a line that a reader needs in order to judge the figures.
     pub fn note(mut self, text: impl Into<String>) -> Self {
         self.notes.push(text.into());
+        self
+    }
+
+    /// Adds a note whose text is known only after the last round.
+    pub fn note_afterwards(mut self, text: impl Fn() -> String + 'static) -> Self {
+        self.later_notes.push(Box::new(text));
+        self
+    }
+
+    /// Each contender does the same work whatever it is asked for. It runs once a round, with no
+    /// warm-up, and the order is reversed in every other round.
+    pub fn fixed_work(mut self) -> Self {
+        self.is_fixed_work = true;
         self
     }
 

@@ -5,11 +5,11 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use memmap2::{Advice, MmapMut};
 use rustix::fs::FallocateFlags;
 
-use crate::{Backing, Lab, MIB, Site, interrupt};
+use crate::{Backing, Lab, MIB, Site, Skip, interrupt};
 
 /// SplitMix64's output function.
 fn word(index: u64) -> [u8; 8] {
@@ -67,9 +67,33 @@ fn scatter(file: &File, size: u64, pieces: u64) -> Result<()> {
         interrupt::check()?;
         let [start, end] = [piece, piece + 1].map(|n| n * blocks / pieces * block);
         rustix::fs::fallocate(file, FallocateFlags::empty(), start, end - start + block)?;
-        rustix::fs::fallocate(file, FallocateFlags::COLLAPSE_RANGE, start, block)?;
+        match rustix::fs::fallocate(file, FallocateFlags::COLLAPSE_RANGE, start, block) {
+            Err(rustix::io::Errno::OPNOTSUPP) => {
+                bail!(Skip("fragmenting a file needs ext4 or XFS, under --disk-dir too".into()))
+            }
+            collapsed => collapsed?,
+        }
     }
     Ok(())
+}
+
+/// Drops a file's clean pages from the page cache.
+pub fn drop_cache(path: &Path) -> Result<()> {
+    Ok(rustix::fs::fadvise(File::open(path)?, 0, None, rustix::fs::Advice::DontNeed)?)
+}
+
+/// Options for reading that fail unless the file takes the direct route. Every cell that measures
+/// the device opens its files with these.
+pub fn direct_options(runtime: &byway::Runtime) -> byway::OpenOptions {
+    let mut options = runtime.options();
+    options.read(true).require_direct(true);
+    options
+}
+
+/// Opens a file for reading and writing with [`direct_options`].
+pub fn open_direct(runtime: &byway::Runtime, path: &Path) -> Result<byway::File> {
+    let file = direct_options(runtime).write(true).open(path);
+    file.with_context(|| format!("cannot open {path:?} on the direct route"))
 }
 
 /// Opens a baseline's file for reading and writing, around the page cache if `direct`.
@@ -85,7 +109,7 @@ pub struct Shape {
     pub backing: Backing,
     /// Bytes in each of its two files.
     pub size: u64,
-    /// The least number of extents in Byway's file.
+    /// The least number of extents in each.
     pub extents: u64,
     /// Cells will overwrite it, so it is not shared with those that check what they read.
     pub for_writing: bool,
@@ -116,7 +140,7 @@ impl Dataset {
         lab.shared(&format!("{shape:?}"), |lab| {
             let copies = if shape.backing == Backing::Ram { 2 } else { 1 };
             let gaps = shape.extents * 4096;
-            Self::write(lab.site(shape.backing, copies * shape.size + gaps)?, shape)
+            Self::write(lab.site(shape.backing, copies * (shape.size + gaps))?, shape)
         })
     }
 
@@ -125,15 +149,15 @@ impl Dataset {
         let (ours, plain) = (site.dir.join("data"), site.plain_dir.join("plain-data"));
         site.require_plain_room(shape.size)?;
         write_file(&ours, shape.size, shape.extents)?;
-        // Attaching drops the file's cached pages, which makes room for the next one's.
-        site.open(&ours)?;
-        write_file(&plain, shape.size, 1)?;
+        // This makes room for the baseline's pages.
+        drop_cache(&ours)?;
+        write_file(&plain, shape.size, shape.extents)?;
         Ok(Self { site, ours, plain, size: shape.size })
     }
 
     /// Byway's file, on the direct route.
     pub fn open(&self) -> Result<byway::File> {
-        self.site.open(&self.ours)
+        open_direct(&self.site.runtime, &self.ours)
     }
 
     /// The baselines' file: cached on a RAM-backed volume, `O_DIRECT` on a disk.

@@ -5,6 +5,7 @@ mod attach;
 mod busy;
 pub(crate) mod chains;
 mod disks;
+mod everyday;
 mod extents;
 mod fairness;
 mod functions;
@@ -32,6 +33,7 @@ pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
     idle::cells,
     attach::cells,
     growth::cells,
+    everyday::cells,
     scale::cells,
     preload::cells,
     functions::cells,

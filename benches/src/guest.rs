@@ -12,7 +12,7 @@ use byway_nvme::spec::{Command, PAGE, Status, admin, nvm};
 use rustix::event::{EventfdFlags, eventfd};
 
 /// How long a command may take before the disk counts as stuck.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A connected host, with a buffer for each of its slots.
 pub struct Guest {
@@ -105,7 +105,7 @@ impl Guest {
             {
                 return Ok(done);
             }
-            ensure!(start.elapsed() < PATIENCE, "the disk does not answer");
+            ensure!(start.elapsed() < TIMEOUT, "the disk does not answer");
             std::thread::yield_now();
         }
     }

@@ -111,7 +111,7 @@ impl Cursor {
 
 /// Not inlined, so that every contender runs the very same instructions.
 #[inline(never)]
-fn sum(bytes: &[u8]) -> u64 {
+pub(crate) fn sum(bytes: &[u8]) -> u64 {
     let (words, rest) = bytes.as_chunks();
     let rest = rest.iter().map(|&byte| u64::from(byte)).sum();
     words.iter().fold(rest, |sum, word| sum.wrapping_add(u64::from_ne_bytes(*word)))

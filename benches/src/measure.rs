@@ -7,7 +7,13 @@ use anyhow::{Context, Result};
 use crate::{Cell, Options, Outcome, Role, Row, cores, interrupt, sys};
 
 /// Long enough for the previous contender's polling threads to go to sleep.
-const SETTLE: Duration = Duration::from_millis(10);
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// Lets the machine go idle, and fails if a signal has come.
+pub(crate) fn between_turns() -> Result<()> {
+    std::thread::sleep(PAUSE);
+    Ok(interrupt::check()?)
+}
 
 /// What some operations cost.
 #[derive(Clone, Copy, Debug)]
@@ -44,12 +50,17 @@ impl Meter {
 
     /// Times `work`, which does `ops` operations.
     pub fn time(&self, ops: u64, work: impl FnOnce() -> Result<()>) -> Result<Sample> {
+        self.time_value(ops, work).map(|(sample, ())| sample)
+    }
+
+    /// As [`time`](Self::time), for work that returns something.
+    pub fn time_value<T>(&self, ops: u64, work: impl FnOnce() -> Result<T>) -> Result<(Sample, T)> {
         let cpu = || self.0.iter().map(|&pid| sys::cpu_time(pid)).sum::<Result<Duration>>();
         let before = cpu()?;
         let start = Instant::now();
-        work()?;
+        let value = work()?;
         let elapsed = start.elapsed();
-        Ok(Sample { ops, elapsed, cpu: cpu()? - before })
+        Ok((Sample { ops, elapsed, cpu: cpu()? - before }, value))
     }
 }
 
@@ -65,7 +76,7 @@ impl<F: FnMut(u64) -> Result<()>> Contender for F {
     }
 }
 
-/// A contender that works the meter itself, so as to leave set-up and clean-up out.
+/// A contender that calls the meter itself, so as to leave set-up and clean-up out.
 pub struct SelfTimed<F: FnMut(u64, &Meter) -> Result<Sample>>(pub F);
 
 impl<F: FnMut(u64, &Meter) -> Result<Sample>> Contender for SelfTimed<F> {
@@ -79,14 +90,13 @@ impl<F: FnMut(u64, &Meter) -> Result<Sample>> Contender for SelfTimed<F> {
 struct Tally {
     ops: u64,
     samples: Vec<Sample>,
-    /// Its shortest run is several turns long, so it sits out every other round.
+    /// Its shortest run is several turns long, so it skips every other round.
     is_slow: bool,
 }
 
 impl Tally {
     /// Runs ever more operations until they fill the turn; the shorter runs are the warm-up.
     fn take_turn(&mut self, who: &mut dyn Contender, meter: &Meter, turn: Duration) -> Result<()> {
-        std::thread::sleep(SETTLE);
         loop {
             interrupt::check()?;
             let ops = self.ops.max(1);
@@ -96,7 +106,7 @@ impl Tally {
             let is_cold = self.ops == 0 && sample.ops == 1;
             let share = start.elapsed().div_duration_f64(turn);
             self.ops = (ops as f64 / share.max(0.1)).ceil() as u64;
-            // A contender that does fewer than it is asked for has no more to give.
+            // A contender that does fewer than it is asked for has reached its limit.
             if (share >= 0.6 || sample.ops < ops) && !is_cold {
                 self.is_slow = ops == 1 && share > 4.0;
                 self.samples.push(sample);
@@ -118,14 +128,23 @@ pub fn measure(name: &str, mut cell: Cell, options: &Options) -> Result<Outcome>
     let mut round_trips_ns = Vec::new();
     for round in 0..options.rounds {
         if !cell.entries.is_empty() {
-            std::thread::sleep(SETTLE);
+            between_turns()?;
             round_trips_ns.extend(cores::round_trip());
         }
-        for (entry, tally) in cell.entries.iter_mut().zip(&mut tallies) {
-            if !(tally.is_slow && round % 2 == 1) {
-                let taken = tally.take_turn(&mut *entry.contender, &meter, turn);
-                taken.with_context(|| entry.name.clone())?;
-            }
+        let is_odd = round % 2 == 1;
+        let mut order: Vec<_> = cell.entries.iter_mut().zip(&mut tallies).collect();
+        order.retain(|(_, tally)| !(tally.is_slow && is_odd));
+        if cell.is_fixed_work && is_odd {
+            order.reverse();
+        }
+        for (entry, tally) in order {
+            between_turns()?;
+            let taken = if cell.is_fixed_work {
+                entry.contender.run(1, &meter).map(|sample| tally.samples.push(sample))
+            } else {
+                tally.take_turn(&mut *entry.contender, &meter, turn)
+            };
+            taken.with_context(|| entry.name.clone())?;
         }
     }
 
@@ -154,7 +173,12 @@ pub fn measure(name: &str, mut cell: Cell, options: &Options) -> Result<Outcome>
         rows: rows.collect(),
         round_trips_ns,
         figures: cell.figures.clone(),
-        notes: cell.notes.clone(),
+        notes: cell
+            .notes
+            .iter()
+            .cloned()
+            .chain(cell.later_notes.iter().map(|note| note()))
+            .collect(),
         point: cell.point.clone(),
         ..Outcome::default()
     })
@@ -183,6 +207,22 @@ mod tests {
         let options = Options { duration: Duration::from_secs(3600), ..Options::default() };
         let rows = measure("cell", Cell::default().byway("a", capped), &options).unwrap().rows;
         assert_eq!(rows[0].rounds_ns.len(), options.rounds);
+    }
+
+    #[test]
+    fn fixed_work_runs_once_a_round_in_alternating_order() {
+        let order = std::rc::Rc::new(std::cell::RefCell::new(String::new()));
+        let logging = |name| {
+            let order = order.clone();
+            move |_| {
+                order.borrow_mut().push(name);
+                Ok(())
+            }
+        };
+        let cell = Cell::default().byway("a", logging('a')).baseline("x", logging('x'));
+        let cell = cell.fixed_work().note_afterwards(move || order.borrow().clone());
+        let options = Options { rounds: 3, ..Options::default() };
+        assert_eq!(measure("cell", cell, &options).unwrap().notes, ["axxaax"]);
     }
 
     #[test]

@@ -52,7 +52,7 @@ pub struct Outcome {
     /// The time for a word to go to another core and back, in each round: the least that a device
     /// on another core can take. A virtual machine's host changes it by moving the cores.
     pub round_trips_ns: Vec<f64>,
-    /// Quantities that are no race.
+    /// Quantities that have no baseline.
     pub figures: Vec<Figure>,
     /// What a reader needs in order to judge the figures.
     pub notes: Vec<String>,

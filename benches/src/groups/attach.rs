@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustix::fs::FallocateFlags;
 
 use crate::child::{self, Child};
-use crate::data::{Dataset, Shape};
+use crate::data::{Dataset, Shape, direct_options};
 use crate::load::{Load, blocking};
 use crate::{Backing, Cell, Contender, GIB, KIB, Lab, SelfTimed, Site, Suite, interrupt, median};
 
@@ -52,9 +52,9 @@ pub(super) fn open_micros(site: &Site, path: &Path) -> Result<[f64; 3]> {
             Ok(open().map(|_file| start.elapsed())?)
         })
     }
-    let direct = || site.runtime.options().read(true).write(true).require_direct(true).open(path);
+    let direct = || direct_options(&site.runtime).write(true).open(path);
     let (plain, only) = (timed(|| File::open(path))?, timed(direct)?);
-    let _other = byway::Runtime::connect(&site.socket)?.open(path)?;
+    let _other = direct_options(&byway::Runtime::connect(&site.socket)?).open(path)?;
     Ok([plain, only, timed(direct)?])
 }
 
@@ -86,6 +86,28 @@ fn visit(outsider: &mut Child) -> Result<Duration> {
     answer.parse().map(Duration::from_nanos).map_err(|_| anyhow!("an outsider failed: {answer}"))
 }
 
+/// Runs `work` while `outsider` opens and closes its file once in each `period`.
+pub(super) fn beside_visits<T>(
+    outsider: &mut Child,
+    period: Duration,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let (running, stopped) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        let visits = scope.spawn(move || {
+            let mut next = Instant::now() + period / 2;
+            while stopped.recv_timeout(next - Instant::now()) == Err(RecvTimeoutError::Timeout) {
+                visit(outsider)?;
+                next += period;
+            }
+            anyhow::Ok(())
+        });
+        let result = work();
+        drop(running);
+        visits.join().map_err(|_| anyhow!("the outsider's thread panicked"))?.and(result)
+    })
+}
+
 fn dataset(lab: &mut Lab) -> Result<std::rc::Rc<Dataset>> {
     Dataset::get(lab, Shape::fresh(Backing::Ram, lab.options.file_size))
 }
@@ -112,22 +134,7 @@ fn visited(lab: &mut Lab) -> Result<Cell> {
     let mut outsider = Child::spawn("outsider", [&data.ours])?;
     let mut reader = blocking(data.open()?, load, data.size)?;
     let disturbed = SelfTimed(move |ops, meter| {
-        let (running, stopped) = mpsc::channel::<()>();
-        let outsider = &mut outsider;
-        std::thread::scope(|scope| {
-            let visits = scope.spawn(move || {
-                let mut next = Instant::now() + PERIOD / 2;
-                while stopped.recv_timeout(next - Instant::now()) == Err(RecvTimeoutError::Timeout)
-                {
-                    visit(outsider)?;
-                    next += PERIOD;
-                }
-                anyhow::Ok(())
-            });
-            let sample = reader.run(ops, meter);
-            drop(running);
-            visits.join().map_err(|_| anyhow!("the outsider's thread panicked"))?.and(sample)
-        })
+        beside_visits(&mut outsider, PERIOD, || reader.run(ops, meter))
     });
     Ok(Cell::on(&data.site)
         .byway("4 KiB reads, ten opens a second", disturbed)
@@ -141,7 +148,7 @@ fn kept_open(lab: &mut Lab) -> Result<Cell> {
     let (ours, mut outsider) = (data.open()?, File::open(&data.ours)?);
     std::io::copy(&mut outsider, &mut std::io::sink())?;
     Ok(Cell::on(&data.site)
-        .byway("4 KiB reads on the kernel route", blocking(ours, load, data.size)?)
+        .byway("4 KiB reads on the relayed route", blocking(ours, load, data.size)?)
         .baseline("pread, page cache", blocking(data.open_plain()?, load, data.size)?)
         .keep(outsider))
 }

@@ -1,4 +1,4 @@
-//! More threads than cores, and almost nothing to do.
+//! Waiting under load: more threads than cores, competing processes, and a low rate of reads.
 
 use std::ffi::OsString;
 use std::os::unix::fs::FileExt;
@@ -24,7 +24,7 @@ const TURN: Duration = Duration::from_millis(300);
 pub(super) fn cells(suite: &mut Suite) {
     suite.add("busy/16-threads", many_threads);
     suite.add("busy/one-core", one_core);
-    suite.add("busy/1000-a-second", trickle);
+    suite.add("busy/1000-a-second", low_rate);
     suite.add("busy/hogs/ram", hogs_on_ram);
     suite.add("busy/hogs/disk", hogs_on_disk);
 }
@@ -70,14 +70,18 @@ fn timed_reads(file: &impl FileExt, size: u64, duration: Duration) -> Result<Lat
 }
 
 /// What some threads did together.
-struct Crowd {
+struct Readers {
     latencies: Latencies,
     /// The mean of the threads' reads over the least.
     imbalance: f64,
     cpu_micros_per_read: f64,
 }
 
-fn crowd(data: &Dataset, file: &(impl FileExt + Sync), threads: usize) -> Result<Crowd> {
+fn read_on_threads(
+    data: &Dataset,
+    file: &(impl FileExt + Sync),
+    threads: usize,
+) -> Result<Readers> {
     let cpu =
         || anyhow::Ok(sys::cpu_time(data.site.daemon_pid)? + sys::cpu_time(std::process::id())?);
     let (size, barrier, before) = (data.size, Barrier::new(threads), cpu()?);
@@ -94,31 +98,31 @@ fn crowd(data: &Dataset, file: &(impl FileExt + Sync), threads: usize) -> Result
     each.iter().try_for_each(|one| latencies.0.add(&one.0))?;
     let (reads, least) = (latencies.0.len() as f64, each.iter().map(|one| one.0.len()).min());
     let imbalance = reads / threads as f64 / least.context("no threads")? as f64;
-    Ok(Crowd { latencies, imbalance, cpu_micros_per_read: cpu.as_secs_f64() * 1e6 / reads })
+    Ok(Readers { latencies, imbalance, cpu_micros_per_read: cpu.as_secs_f64() * 1e6 / reads })
 }
 
 fn many_threads(lab: &mut Lab) -> Result<Cell> {
     let data = dataset(lab, Backing::Ram)?;
     let file = data.open()?;
-    let (one, ours) = (crowd(&data, &file, 1)?, crowd(&data, &file, THREADS)?);
-    let kernel = crowd(&data, &data.open_plain()?, THREADS)?;
-    let rate = |crowd: &Crowd| crowd.latencies.0.len() as f64 / RUN.as_secs_f64() / 1e6;
+    let (one, ours) = (read_on_threads(&data, &file, 1)?, read_on_threads(&data, &file, THREADS)?);
+    let kernel = read_on_threads(&data, &data.open_plain()?, THREADS)?;
+    let rate = |readers: &Readers| readers.latencies.0.len() as f64 / RUN.as_secs_f64() / 1e6;
     let mut cell = Cell::default().figure("one thread", rate(&one), "M/s", None).figure(
         "one thread's throughput over 16 threads'",
         rate(&one) / rate(&ours),
         "times",
         Some(2.0),
     );
-    for (name, crowd, is_ours) in [("Byway", ours, true), ("pread, page cache", kernel, false)] {
-        let (most, tail) = (|most| is_ours.then_some(most), |at| crowd.latencies.micros(at));
+    for (name, readers, is_ours) in [("Byway", ours, true), ("pread, page cache", kernel, false)] {
+        let (most, tail) = (|most| is_ours.then_some(most), |at| readers.latencies.micros(at));
         cell = cell
-            .figure(&format!("{name}: 16 threads"), rate(&crowd), "M/s", None)
-            .figure(&format!("{name}: CPU for a read"), crowd.cpu_micros_per_read, "µs", None)
+            .figure(&format!("{name}: 16 threads"), rate(&readers), "M/s", None)
+            .figure(&format!("{name}: CPU for a read"), readers.cpu_micros_per_read, "µs", None)
             .figure(&format!("{name}: 99.9th percentile"), tail(99.9), "µs", most(200.0))
             .figure(&format!("{name}: 99.99th percentile"), tail(99.99), "µs", None)
             .figure(
                 &format!("{name}: mean thread over slowest"),
-                crowd.imbalance,
+                readers.imbalance,
                 "times",
                 most(2.0),
             );
@@ -155,7 +159,7 @@ fn one_core(lab: &mut Lab) -> Result<Cell> {
         .reference("on two cores", ours()?))
 }
 
-fn trickle(lab: &mut Lab) -> Result<Cell> {
+fn low_rate(lab: &mut Lab) -> Result<Cell> {
     let data = dataset(lab, Backing::Ram)?;
     data.site.require_own_daemon()?;
     let (file, pid, mut latencies) = (data.open()?, data.site.daemon_pid, Latencies::new()?);
@@ -179,10 +183,10 @@ fn trickle(lab: &mut Lab) -> Result<Cell> {
 
 /// The role of a process that wants a whole core while it is told `on`.
 pub(super) fn hog(_: &[OsString]) -> Result<()> {
-    let (sender, orders) = std::sync::mpsc::channel();
+    let (sender, commands) = std::sync::mpsc::channel();
     std::thread::spawn(move || {
-        while let Ok(true) = orders.recv() {
-            while orders.try_recv().is_err() {
+        while let Ok(true) = commands.recv() {
+            while commands.try_recv().is_err() {
                 std::hint::black_box((0..1000u64).map(std::hint::black_box).sum::<u64>());
             }
         }
@@ -191,16 +195,17 @@ pub(super) fn hog(_: &[OsString]) -> Result<()> {
 }
 
 /// A CPU-bound process for each core.
-struct Hogs(Vec<Child>);
+pub(super) struct Hogs(Vec<Child>);
 
 impl Hogs {
-    fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let hogs =
             (0..std::thread::available_parallelism()?.get()).map(|_| Child::spawn("hog", [""; 0]));
         Ok(Self(hogs.collect::<Result<_>>()?))
     }
 
-    fn beside<T>(&mut self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Runs `work` while they spin.
+    pub fn beside<T>(&mut self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.0.iter_mut().try_for_each(|hog| hog.send("on"))?;
         std::thread::sleep(Duration::from_millis(20));
         let result = work();

@@ -111,7 +111,7 @@ impl Database {
             Ok(db)
         })?;
         if backing == Backing::Ram {
-            // Some kernels reclaim idle pages, and the baselines are owed a warm cache.
+            // Some kernels reclaim idle pages, and the baselines must start with a warm cache.
             let mut plain = BufReader::with_capacity(1 << 20, db.data.open_plain()?);
             io::copy(&mut plain, &mut io::sink())?;
         }
@@ -123,8 +123,8 @@ impl Database {
         let (keys, size) = kv::dimensions(levels)?;
         let (ours, plain) = (site.dir.join("db"), site.plain_dir.join("plain-db"));
         write(&ours, levels)?;
-        // Attaching drops the file's cached pages, which makes room for the next one's.
-        site.open(&ours)?;
+        // This makes room for the baseline's pages.
+        data::drop_cache(&ours)?;
         Ok(Self { data: Dataset { site, ours, plain, size }, levels, keys })
     }
 }

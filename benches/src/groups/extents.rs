@@ -21,8 +21,9 @@ fn fragmented(lab: &mut Lab, load: Load) -> Result<Cell> {
         data::write_file(&site.dir.join("pieces"), size, EXTENTS)?;
         Ok(site)
     })?;
-    let (whole, pieces) = (site.open(&site.dir.join("whole"))?, site.dir.join("pieces"));
-    let scattered = site.open(&pieces)?;
+    let whole = data::open_direct(&site.runtime, &site.dir.join("whole"))?;
+    let pieces = site.dir.join("pieces");
+    let scattered = data::open_direct(&site.runtime, &pieces)?;
     let files = site.runtime.status()?.files;
     let table = files.iter().find(|file| pieces == file.path).context("status lacks the file")?;
     let (cell, extents) = (Cell::on(&site), table.extents);

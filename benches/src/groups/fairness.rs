@@ -6,16 +6,16 @@ use anyhow::{Result, ensure};
 use byway::{File, Queue, Runtime};
 
 use super::busy::{Latencies, dataset};
-use crate::data::Dataset;
+use crate::data::{Dataset, direct_options};
 use crate::load::{Cursor, Load};
 use crate::{Backing, Cell, KIB, Lab, MIB, Suite};
 
 const RUN: Duration = Duration::from_millis(500);
 
 pub(super) fn cells(suite: &mut Suite) {
-    suite.add("fairness/8-clients", equals);
-    suite.add("fairness/beside-128KiB", |lab| beside(lab, 128 * KIB, 32, Some(25.0)));
-    suite.add("fairness/beside-4MiB", |lab| beside(lab, 4 * MIB, 4, None));
+    suite.add("fairness/8-clients", equal_clients);
+    suite.add("fairness/beside-128KiB", |lab| beside_large_reads(lab, 128 * KIB, 32, Some(25.0)));
+    suite.add("fairness/beside-4MiB", |lab| beside_large_reads(lab, 4 * MIB, 4, None));
 }
 
 /// A connection of its own that keeps its queue full. It leaves the bytes alone, so that the poller
@@ -31,7 +31,7 @@ struct Client {
 impl Client {
     fn new(data: &Dataset, load: Load) -> Result<Self> {
         let runtime = Runtime::connect(&data.site.socket)?;
-        let file = runtime.options().read(true).require_direct(true).open(&data.ours)?;
+        let file = direct_options(&runtime).open(&data.ours)?;
         let (queue, cursor) = (runtime.queue(load.depth, load.len)?, Cursor::new(load, data.size));
         Ok(Self { queue, file, cursor, len: load.len, reads: 0 })
     }
@@ -53,7 +53,7 @@ impl Client {
     }
 }
 
-fn equals(lab: &mut Lab) -> Result<Cell> {
+fn equal_clients(lab: &mut Lab) -> Result<Cell> {
     let data = dataset(lab, Backing::Ram)?;
     let clients = (0..8).map(|_| Client::new(&data, Load::read(4 * KIB, 32)));
     let mut clients = clients.collect::<Result<Vec<_>>>()?;
@@ -76,7 +76,7 @@ fn equals(lab: &mut Lab) -> Result<Cell> {
         .figure("the largest share over the smallest", spread * 100.0, "% more", Some(10.0)))
 }
 
-fn beside(lab: &mut Lab, len: u64, depth: usize, most: Option<f64>) -> Result<Cell> {
+fn beside_large_reads(lab: &mut Lab, len: u64, depth: usize, most: Option<f64>) -> Result<Cell> {
     let data = dataset(lab, Backing::Ram)?;
     let mut large = Client::new(&data, Load::read(len, depth))?;
     let mut small = Client::new(&data, Load::read(4 * KIB, 1))?;

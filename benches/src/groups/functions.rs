@@ -85,8 +85,7 @@ impl Served {
             let attach = supervisor.attacher(supervisor.shape());
             std::thread::spawn(move || listener.run(stop.as_fd(), attach))
         } else {
-            let file =
-                Runtime::connect(&site.socket)?.options().read(true).write(true).open(disk)?;
+            let file = data::open_direct(&Runtime::connect(&site.socket)?, disk)?;
             let shape = Shape::new(file.metadata()?.len());
             std::thread::spawn(move || {
                 listener.run(stop.as_fd(), |host| file.attach_disk(shape, host))

@@ -27,7 +27,7 @@ use model::{
 const SIZES: [u64; 6] = [4 * KIB, 8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB, 128 * KIB];
 /// YCSB's workloads, and the share of their operations that update.
 const YCSB: [(&str, f32); 3] = [("A", 0.5), ("B", 0.05), ("C", 0.0)];
-const ONE_THREAD: &str = "scaled down: one thread plays every client, each with its own \
+const ONE_THREAD: &str = "scaled down: one thread drives every client, each with its own \
     connection, queue and file of 4 MiB, so that the machine needs only two cores";
 const NOT_WIREDTIGER: &str = "a stand-in for WiredTiger: its I/O alone, 512 B reads of the \
     uncached levels and one write for an update, with none of its CPU time";
@@ -128,7 +128,7 @@ fn breakdown(lab: &mut Lab, len: u64) -> Result<Cell> {
 }
 
 /// Byway and the modelled kernel under `mix`, with the latency of each.
-fn crowd(lab: &mut Lab, mix: Mix) -> Result<Cell> {
+fn under_mix(lab: &mut Lab, mix: Mix) -> Result<Cell> {
     let (ours, raw) = (Device::get(lab, OPTANE)?, Device::get(lab, UNTRANSLATED)?);
     let mut byway = Clients::new(&ours, mix, Duration::ZERO)?;
     let mut kernel = Clients::new(&raw, mix, KERNEL_TIME)?;
@@ -149,7 +149,7 @@ fn many_clients(suite: &mut Suite) {
         for &clients in counts {
             suite.add_extra(format!("paper/figure{number}/{clients}-clients"), move |lab| {
                 let plot = format!("BypassD, Figure {number}: {title}");
-                let cell = crowd(lab, Mix { clients, ..mix })?;
+                let cell = under_mix(lab, Mix { clients, ..mix })?;
                 Ok(cell.point(plot, "clients", clients as u64).note(ONE_THREAD))
             });
         }
@@ -161,7 +161,7 @@ fn stores(suite: &mut Suite) {
     for (name, write_share) in YCSB {
         for clients in [1, 2, 4, 8, 16] {
             suite.add_extra(format!("paper/figure13/ycsb-{name}/{clients}-clients"), move |lab| {
-                Ok(crowd(lab, Mix { clients, write_share, ..tree })?
+                Ok(under_mix(lab, Mix { clients, write_share, ..tree })?
                     .point(format!("BypassD, Figure 13: YCSB {name}"), "clients", clients as u64)
                     .published("WiredTiger's speed-up, over all workloads", 1.18, "times")
                     .note(NOT_WIREDTIGER)
@@ -171,14 +171,14 @@ fn stores(suite: &mut Suite) {
     }
     for reads in 1..=3 {
         suite.add_extra(format!("paper/figure14/{reads}-uncached"), move |lab| {
-            let cell = crowd(lab, Mix { reads, ..tree })?.note(NOT_WIREDTIGER);
+            let cell = under_mix(lab, Mix { reads, ..tree })?.note(NOT_WIREDTIGER);
             Ok(cell.point("BypassD, Figure 14: YCSB C", "levels that miss the cache", reads.into()))
         });
     }
     for ((name, write_share), speed_up) in YCSB.into_iter().zip([None, Some(1.33), Some(1.24)]) {
         for depth in [1, 64] {
             suite.add_extra(format!("paper/figure16/ycsb-{name}/qd{depth}"), move |lab| {
-                let cell = crowd(lab, Mix { depth, len: 4096, reads: 1, write_share, ..tree })?.note(
+                let cell = under_mix(lab, Mix { depth, len: 4096, reads: 1, write_share, ..tree })?.note(
                     "a stand-in for one worker of KVell, uncached: a get reads a 4 KiB page, and \
                      an update then writes it",
                 );

@@ -104,7 +104,7 @@ fn children_cpu_time() -> Result<Duration> {
 }
 
 /// Has a role do `job` so many times.
-fn ask(child: &Rc<RefCell<Child>>, job: char) -> impl Contender + use<> {
+fn request(child: &Rc<RefCell<Child>>, job: char) -> impl Contender + use<> {
     let child = child.clone();
     move |ops| {
         let mut child = child.borrow_mut();
@@ -115,8 +115,8 @@ fn ask(child: &Rc<RefCell<Child>>, job: char) -> impl Contender + use<> {
     }
 }
 
-/// The role's side of [`ask`].
-fn obey(mut run: impl FnMut(char, u64) -> Result<()>) -> Result<()> {
+/// The role's side of [`request`].
+fn serve_requests(mut run: impl FnMut(char, u64) -> Result<()>) -> Result<()> {
     for line in child::ready() {
         let (job, ops) = line.split_once(' ').context("no count")?;
         run(job.parse()?, ops.parse()?)?;
@@ -141,7 +141,8 @@ impl Pair {
     fn cell(&self, job: char) -> Cell {
         let Self([ours, plain], site) = self;
         let cell = Cell::on(site).charge(ours.borrow().pid()).charge(plain.borrow().pid());
-        cell.byway("byway run", ask(ours, job)).baseline(baseline_name(site), ask(plain, job))
+        cell.byway("byway run", request(ours, job))
+            .baseline(baseline_name(site), request(plain, job))
     }
 }
 
@@ -151,7 +152,7 @@ pub(super) fn reader(args: &[OsString]) -> Result<()> {
     let size = file.metadata()?.len();
     let again = data::open_plain(args[0].as_ref(), false)?;
     let (mut reads, meter) = (blocking(again, Load::read(4 * KIB, 1), size)?, Meter::new(vec![]));
-    obey(|job, ops| match job {
+    serve_requests(|job, ops| match job {
         'r' => reads.run(ops, &meter).map(drop),
         _ => Ok((0..ops).try_for_each(|_| file.read_at(&mut [], 0).map(drop))?),
     })
@@ -160,7 +161,7 @@ pub(super) fn reader(args: &[OsString]) -> Result<()> {
 fn pread(lab: &mut Lab) -> Result<Cell> {
     let data = Dataset::get(lab, Shape::fresh(Backing::Ram, lab.options.file_size))?;
     let pair = Pair::new(&data.site, "reader", [&data.ours, &data.plain], "")?;
-    ask(&pair.0[0], 'r').run(200_000, &Meter::new(vec![]))?;
+    request(&pair.0[0], 'r').run(200_000, &Meter::new(vec![]))?;
     let library = blocking(data.open()?, Load::read(4 * KIB, 1), data.size)?;
     Ok(pair.cell('r').target(1.2).reference("File::read_at", library))
 }

@@ -1,4 +1,4 @@
-//! Random reads and overwrites of one large file: the headline.
+//! Random reads and overwrites of one large file, on the direct route.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;

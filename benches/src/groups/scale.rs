@@ -32,14 +32,17 @@ fn site_with_file(lab: &Lab, room: u64) -> Result<(Rc<Site>, PathBuf)> {
     Ok((site, path))
 }
 
-/// Compares reads on `crowded` with the same on a daemon that has one client and one file.
-fn against_empty(lab: &Lab, crowded: &Rc<Site>, name: &str, file: File) -> Result<Cell> {
+/// Compares reads on `loaded` with the same on a daemon that has one client and one file.
+fn against_empty(lab: &Lab, loaded: &Rc<Site>, name: &str, file: File) -> Result<Cell> {
     let (empty, path) = site_with_file(lab, 0)?;
     let load = Load::read(4 * KIB, 1);
-    Ok(Cell::on(crowded)
+    Ok(Cell::on(loaded)
         .and_on(&empty)
         .byway(name, blocking(file, load, SIZE)?)
-        .reference("one client, one file", blocking(empty.open(&path)?, load, SIZE)?)
+        .reference(
+            "one client, one file",
+            blocking(data::open_direct(&empty.runtime, &path)?, load, SIZE)?,
+        )
         .target(0.9))
 }
 
@@ -49,8 +52,7 @@ pub(super) fn attached_clients(site: &Site, count: usize) -> Result<Vec<File>> {
         interrupt::check()?;
         let path = site.dir.join(format!("client-{number}"));
         data::write_file(&path, FILE_SIZE, 1)?;
-        let file =
-            Runtime::connect(&site.socket)?.options().read(true).require_direct(true).open(path)?;
+        let file = data::direct_options(&Runtime::connect(&site.socket)?).open(path)?;
         file.read_exact_at(&mut [0; 512], 0)?;
         Ok(file)
     };
@@ -60,7 +62,12 @@ pub(super) fn attached_clients(site: &Site, count: usize) -> Result<Vec<File>> {
 fn many_clients(lab: &mut Lab) -> Result<Cell> {
     let (site, path) = site_with_file(lab, CLIENTS as u64 * FILE_SIZE)?;
     let others = attached_clients(&site, CLIENTS - 1)?;
-    let cell = against_empty(lab, &site, "reads beside 255 idle clients", site.open(&path)?)?;
+    let cell = against_empty(
+        lab,
+        &site,
+        "reads beside 255 idle clients",
+        data::open_direct(&site.runtime, &path)?,
+    )?;
     let memory = site.daemon_memory()? as f64 / MIB as f64;
     Ok(cell.keep(others).figure("the daemon's memory", memory, "MiB", None))
 }
@@ -72,12 +79,12 @@ fn many_files(lab: &mut Lab) -> Result<Cell> {
     paths.iter().try_for_each(|path| fs::write(path, &contents))?;
     rustix::fs::syncfs(fs::File::open(&site.dir)?)?;
 
-    let large = site.open(&path)?;
+    let large = data::open_direct(&site.runtime, &path)?;
     let (mut files, memory, start) = (Vec::new(), site.daemon_memory()?, Instant::now());
     let mut open = |paths: &[PathBuf]| -> Result<[f64; 2]> {
         for path in paths {
             interrupt::check()?;
-            files.push(site.runtime.options().read(true).require_direct(true).open(path)?);
+            files.push(data::direct_options(&site.runtime).open(path)?);
         }
         Ok([start.elapsed().as_secs_f64(), site.daemon_memory()?.saturating_sub(memory) as f64])
     };

@@ -1,4 +1,4 @@
-//! The wide search for weak spots: sizes, file sizes, fragmentation and skew, against the kernel.
+//! A sweep over sizes of I/O, file sizes, fragmentation and skew, against the kernel.
 
 use super::random::against_kernel;
 use crate::data::{Dataset, Shape};

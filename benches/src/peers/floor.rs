@@ -19,9 +19,9 @@ pub struct Floor(MmapRaw);
 
 /// A one-way ring of 63-bit values. The top bit changes on each lap and shows that one is new.
 #[repr(align(128))]
-struct Lane([AtomicU64; ENTRIES]);
+struct OneWayRing([AtomicU64; ENTRIES]);
 
-impl Lane {
+impl OneWayRing {
     fn new() -> Self {
         Self([const { AtomicU64::new(0) }; ENTRIES])
     }
@@ -46,8 +46,8 @@ impl Lane {
 }
 
 struct Shared<'a> {
-    requests: Lane,
-    completions: Lane,
+    requests: OneWayRing,
+    completions: OneWayRing,
     medium: &'a MmapRaw,
     buffers: &'a MmapRaw,
     load: Load,
@@ -68,8 +68,8 @@ impl Floor {
         let mut cursor = Cursor::new(load, self.0.len() as u64);
         Ok(SelfTimed(move |ops, meter| {
             let shared = Shared {
-                requests: Lane::new(),
-                completions: Lane::new(),
+                requests: OneWayRing::new(),
+                completions: OneWayRing::new(),
                 medium: &self.0,
                 buffers: &buffers,
                 load,

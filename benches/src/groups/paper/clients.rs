@@ -1,4 +1,4 @@
-//! Many clients played by one thread, so that experiments made for 24 cores run on two.
+//! Many clients driven by one thread, so that experiments made for 24 cores run on two.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -7,10 +7,11 @@ use anyhow::{Result, ensure};
 use byway::{File, Queue, Runtime};
 
 use super::model::{Device, FILE_SIZE};
+use crate::data::open_direct;
 use crate::load::{Cursor, Load};
 
 /// After this long with no completion, the daemon is probably waiting for this very core.
-const SILENCE: Duration = Duration::from_micros(50);
+const YIELD_AFTER: Duration = Duration::from_micros(50);
 
 /// What the clients do. An operation is some dependent reads, and then perhaps a write.
 #[derive(Clone, Copy)]
@@ -55,7 +56,7 @@ impl Clients {
             let runtime = Runtime::connect(&device.site.socket)?;
             let path = device.path(number, true)?;
             Ok(Client {
-                file: runtime.options().read(true).write(true).require_direct(true).open(path)?,
+                file: open_direct(&runtime, &path)?,
                 queue: runtime.queue(mix.depth, mix.len)?,
                 operations: vec![None; mix.depth],
                 waiting: VecDeque::new(),
@@ -90,7 +91,7 @@ impl Clients {
         let mut last_completion = Instant::now();
         while (latencies.len() as u64) < ops {
             let now = Instant::now();
-            if now - last_completion > SILENCE {
+            if now - last_completion > YIELD_AFTER {
                 std::thread::yield_now();
             }
             for client in all.iter_mut() {
@@ -112,7 +113,7 @@ impl Clients {
 }
 
 impl Client {
-    /// Lines up the next I/O of `operation`, if there is one.
+    /// Queues the next I/O of `operation`, if there is one.
     fn proceed(&mut self, slot: usize, operation: Option<Operation>, now: Instant, cost: Duration) {
         self.operations[slot] = operation;
         let core_is_free = self.waiting.back().map_or(now, |&(_, until)| until.max(now));

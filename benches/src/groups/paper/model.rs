@@ -42,7 +42,7 @@ impl Device {
     }
 
     pub fn open(&self, client: usize, for_writing: bool) -> Result<byway::File> {
-        self.site.open(&self.path(client, for_writing)?)
+        data::open_direct(&self.site.runtime, &self.path(client, for_writing)?)
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use super::{Pair, baseline_name, byway_run, obey, output, program, require};
+use super::{Pair, baseline_name, byway_run, output, program, require, serve_requests};
 use crate::wiredtiger::{self, Database, Settings};
 use crate::{Backing, Cell, Contender, GIB, Lab, MIB, Meter, Site};
 
@@ -63,7 +63,7 @@ pub fn wiredtiger(args: &[OsString]) -> Result<()> {
     while start.elapsed() < Duration::from_secs(1) {
         database.run('C', 1000)?;
     }
-    obey(|workload, ops| database.run(workload, ops).map(drop))
+    serve_requests(|workload, ops| database.run(workload, ops).map(drop))
 }
 
 pub fn ycsb(lab: &mut Lab, backing: Backing, workload: char) -> Result<Cell> {
