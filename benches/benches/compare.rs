@@ -39,7 +39,9 @@ fn main() -> anyhow::Result<()> {
             group.bench_function(&entry.name, |bencher| {
                 bencher.iter_custom(|ops| {
                     // Criterion takes no errors; unwinding still removes the volume.
-                    let sample = interrupt::check().and_then(|()| entry.contender.run(ops, &meter));
+                    let sample = interrupt::check()
+                        .map_err(Into::into)
+                        .and_then(|()| entry.contender.run(ops, &meter));
                     let seconds = sample.expect("the benchmark stopped").seconds_per_op();
                     Duration::from_secs_f64(seconds * ops as f64)
                 });

@@ -106,6 +106,12 @@ fn only_trusted_writers_files_are_direct() -> Result<()> {
     let readable = rig.volume.path("0.0.644");
     rig.client(Who::User(OTHER))?.open_direct(0, &readable, Flags::READ)?;
 
+    let file = rig.direct(&readable)?;
+    fs::set_permissions(&readable, Permissions::from_mode(0o666))?;
+    ensure!(await_kernel(&file)?.contains("--trust-users"), "{}", file.route());
+    fs::set_permissions(&readable, Permissions::from_mode(0o644))?;
+    await_direct(&file)?;
+
     set_accounts("group", &format!("{groups}other\n"))?;
     expect(&rig, &file_of(&rig, "a second member", OWNER, OWNER, 0o664)?, false)?;
     set_accounts("group", &format!("{groups}\n"))?;
