@@ -150,8 +150,8 @@ impl Daemon {
         self.threads.push(Monitor::start(files)?);
         let watchdog = Arc::clone(&files.watchdog);
         self.threads.push(spawn_vital("byway-watchdog", move || watchdog.run())?);
-        for services in files.services.values().cloned() {
-            let files = Arc::clone(files);
+        for services in files.services.values() {
+            let (services, files) = (Arc::clone(services), Arc::clone(files));
             self.threads.push(spawn_vital("byway-volume", move || services.serve_gate(&files))?);
         }
         Ok(())

@@ -11,7 +11,7 @@ use std::path::Path;
 
 use byway_iommu_model::DeviceId;
 use byway_nvme_emu::Device;
-use rustix::fs::{AtFlags, StatxFlags, major, minor};
+use rustix::fs::{fstat, major, minor};
 
 use crate::served::Volume;
 
@@ -48,10 +48,7 @@ impl Probe {
     pub fn is_running(&self, device: &Device, file: BorrowedFd<'_>) -> bool {
         let has_no_errors = match self {
             // `xfs_vn_getattr` checks for a shutdown. An empty read would take the inode's lock.
-            Self::Xfs => {
-                return rustix::fs::statx(file, c"", AtFlags::EMPTY_PATH, StatxFlags::empty())
-                    .is_ok();
-            }
+            Self::Xfs => return fstat(file).is_ok(),
             Self::Ext4InMemory(id) => device.peek(*id, ERROR_COUNT_ADDRESS) == Some(0),
             Self::Ext4(count) => {
                 let mut digit = [0];

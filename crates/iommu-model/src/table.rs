@@ -31,7 +31,7 @@ pub struct BlockRange {
 }
 
 impl Table {
-    /// The table of a file that is wholly on the kernel route.
+    /// The table of a file that is wholly relayed.
     pub fn withdrawn() -> Self {
         Self { extents: Extents::default(), size: 0, withheld: 0..u64::MAX, writable: false }
     }
@@ -91,7 +91,7 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// A file on `device`, starting on the kernel route.
+    /// A file on `device`, relayed at first.
     pub fn new(device: DeviceId) -> Self {
         let mapping = Self { device, table: Slot::default() };
         mapping.publish(Table::withdrawn());

@@ -1,4 +1,4 @@
-//! The kernel route: threads that run commands through the file system, off the pollers.
+//! The relayed route: threads that run commands through the file system, off the pollers.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

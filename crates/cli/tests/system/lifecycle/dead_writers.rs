@@ -9,6 +9,7 @@ use std::process::Command;
 use byway_nvme::host::iova;
 use byway_nvme::spec::nvm;
 use rustix::process::Signal;
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 use crate::support::host::{Host, ServedDisk};
 use crate::support::*;
@@ -54,13 +55,18 @@ fn queued_writes_spare_an_outsiders_data(spec: Spec) -> Result<()> {
     Ok(())
 }
 
-/// The daemon is stopped meanwhile, so that it finds both clients' commands at once.
+/// The daemon is stopped meanwhile, so that it finds both clients' commands at once. On one CPU its
+/// poller, whose priority is higher, tends to do so before any other thread has seen the exit.
 fn queued_writes_spare_a_clients_data(spec: Spec) -> Result<()> {
-    const LAST: u64 = LEN - 4096;
+    // The first block of the dead client's second turn, which would follow the survivor's first.
+    const AT: u64 = 16 * 4096;
+    let mut cpu = CpuSet::new();
+    cpu.set(sched_getcpu());
+    sched_setaffinity(None, &cpu)?;
     let rig = Rig::on(spec)?;
     let path = rig.volume.file("file", &bytes(0, LEN))?;
     let (file, mut queue) = (rig.direct(&path)?, rig.rt.queue(1, 4096)?);
-    for seed in 0..10 {
+    for seed in 0..30 {
         let mut client = rig.client(Who::Same)?;
         client.open_direct(0, &path, Flags::BOTH)?;
         await_direct(&file)?;
@@ -70,12 +76,12 @@ fn queued_writes_spare_a_clients_data(spec: Spec) -> Result<()> {
         rig.daemon.signal(Signal::STOP)?;
         client.flood(0, LEN, DEAD)?;
         drop(client);
-        queue.write(0, &file, LAST, 4096)?;
+        queue.write(0, &file, AT, 4096)?;
         queue.submit();
         rig.daemon.signal(Signal::CONT)?;
         queue.wait().context("a completion")?.result?;
         eventually("the dead client has gone", || Ok(rig.rt.status()?.clients.len() == 1))?;
-        same(&contents(&file)?[LAST as usize..], &bytes(seed, 4096))?;
+        same(&contents(&file)?[AT as usize..][..4096], &bytes(seed, 4096))?;
     }
     Ok(())
 }
