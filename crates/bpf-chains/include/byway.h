@@ -1,4 +1,4 @@
-/* Byway storage functions. Compile with: clang -target bpf -O2 -g -c function.c
+/* Byway storage functions. Compile with: clang -target bpf -O2 -g -ffreestanding -c function.c
  *
  * A chain starts with one read of a file. Your function is then called once per hop. Each time it
  * asks for more reads, finishes with a result, or fails by returning anything but 0.
@@ -8,6 +8,8 @@
  *         __u64 next = *(const __u64 *)chain->data;
  *         return next ? byway_read(chain, next, 8) : byway_done(chain, 0);
  *     }
+ *
+ * memcpy, memmove, memset and memcmp work at any length. There is no other C library.
  *
  * SPDX-License-Identifier: MIT OR Apache-2.0
  */
@@ -71,16 +73,144 @@ BYWAY_INLINE int byway_done(struct byway_chain *chain, __u32 len)
 	return 0;
 }
 
+#ifdef __bpf__
+
+/* Keeps clang from turning a function's loops into calls of memset or memcpy, which its BPF back
+ * end rejects. -ffreestanding does that for every function. */
+#define BYWAY_NO_BUILTIN __attribute__((no_builtin))
+
+/* Byway's linker replaces calls to these three with native code, so only the kernel runs their
+ * bodies. `used` keeps clang from changing their parameters. */
+#define BYWAY_NATIVE static __attribute__((noinline, used)) BYWAY_NO_BUILTIN
+
+BYWAY_NATIVE void __byway_memmove(__u8 *to, const __u8 *from, __u64 len)
+{
+	if ((__u64)to <= (__u64)from)
+		for (__u64 i = 0; i < len; i++)
+			to[i] = from[i];
+	else
+		while (len--)
+			to[len] = from[len];
+}
+
+BYWAY_NATIVE void __byway_memset(__u8 *to, int value, __u64 len)
+{
+	for (__u64 i = 0; i < len; i++)
+		to[i] = (__u8)value;
+}
+
+BYWAY_NATIVE int __byway_memcmp(const __u8 *a, const __u8 *b, __u64 len)
+{
+	for (__u64 i = 0; i < len; i++)
+		if (a[i] != b[i])
+			return a[i] < b[i] ? -1 : 1;
+	return 0;
+}
+
+/* Copies `count` values of `type`, if `len` has the bit for that many bytes. Accesses need no
+ * alignment, but clang would copy a byte at a time unless it believed them aligned. */
+#define BYWAY_COPY_PART(type, count)                                         \
+	if (len & sizeof(type[count])) {                                     \
+		struct __attribute__((may_alias)) part { type value[count]; }; \
+		*(struct part *)((__u8 *)to + at) =                          \
+			*(const struct part *)((const __u8 *)from + at);     \
+		at += sizeof(struct part);                                   \
+	}
+
+BYWAY_INLINE void *byway_memcpy(void *to, const void *from, __SIZE_TYPE__ len)
+{
+#ifdef __OPTIMIZE__
+	if (__builtin_constant_p(len) && len < 128) {
+		__u64 at = 0;
+
+		BYWAY_COPY_PART(__u64, 8)
+		BYWAY_COPY_PART(__u64, 4)
+		BYWAY_COPY_PART(__u64, 2)
+		BYWAY_COPY_PART(__u64, 1)
+		BYWAY_COPY_PART(__u32, 1)
+		BYWAY_COPY_PART(__u16, 1)
+		BYWAY_COPY_PART(__u8, 1)
+		return to;
+	}
+#endif
+	__byway_memmove(to, from, len);
+	return to;
+}
+
+BYWAY_INLINE void *byway_memmove(void *to, const void *from, __SIZE_TYPE__ len)
+{
+	__byway_memmove(to, from, len);
+	return to;
+}
+
+BYWAY_INLINE void *byway_memset(void *to, int value, __SIZE_TYPE__ len)
+{
+#ifdef __OPTIMIZE__
+	if (__builtin_constant_p(len) && len <= 32)
+		return __builtin_memset(to, value, len);
+#endif
+	__byway_memset(to, value, len);
+	return to;
+}
+
+BYWAY_INLINE int byway_memcmp(const void *a, const void *b, __SIZE_TYPE__ len)
+{
+	return __byway_memcmp(a, b, len);
+}
+
+/* The standard names are overloads, so that a program may also declare or define them itself. */
+#define BYWAY_STANDARD(result, name, first, second)                                  \
+	BYWAY_INLINE __attribute__((overloadable)) result name(first a, second b, __SIZE_TYPE__ len) \
+		__attribute__((enable_if(1, "")))                                    \
+	{                                                                            \
+		return byway_##name(a, b, len);                                      \
+	}
+
+#ifndef memcpy
+BYWAY_STANDARD(void *, memcpy, void *, const void *)
+#endif
+#ifndef memmove
+BYWAY_STANDARD(void *, memmove, void *, const void *)
+#endif
+#ifndef memset
+BYWAY_STANDARD(void *, memset, void *, int)
+#endif
+#ifndef memcmp
+BYWAY_STANDARD(int, memcmp, const void *, const void *)
+#endif
+
+#define __builtin_memcpy byway_memcpy
+#define __builtin_memmove byway_memmove
+#define __builtin_memset byway_memset
+#define __builtin_memcmp byway_memcmp
+
+#else /* A native build, for testing. */
+#include <string.h>
+#define BYWAY_NO_BUILTIN
+#endif
+
+/* Older versions of clang drop no_builtin from a function that was declared with a prototype. */
+#if defined(__bpf__) && __clang_major__ < 19 && !defined(__cplusplus) && __STDC_VERSION__ <= 201710L
+#define BYWAY_HOP_PARAMETERS
+#pragma clang diagnostic ignored "-Wstrict-prototypes"
+#if __has_warning("-Wdeprecated-non-prototype")
+#pragma clang diagnostic ignored "-Wdeprecated-non-prototype"
+#endif
+#else
+#define BYWAY_HOP_PARAMETERS struct byway_chain *
+#endif
+
 /* Defines the object's one entry point. The context is a variable in a section of its own and the
  * entry point passes for a socket filter, so that the kernel can run the same object. */
 #define BYWAY_CHAIN(name, chain)                                                  \
 	struct byway_chain byway_context __attribute__((section(".bss.byway")));  \
-	BYWAY_INLINE int name##_hop(struct byway_chain *chain);                   \
-	__attribute__((section("socket"), used)) int name(void *packet)           \
+	BYWAY_INLINE int name##_hop(BYWAY_HOP_PARAMETERS);                        \
+	__attribute__((section("socket"), used)) BYWAY_NO_BUILTIN                 \
+	int name(void *packet)                                                    \
 	{                                                                         \
 		(void)packet;                                                     \
 		return name##_hop(&byway_context);                                \
 	}                                                                         \
-	BYWAY_INLINE int name##_hop(struct byway_chain *chain)
+	BYWAY_INLINE BYWAY_NO_BUILTIN int name##_hop(struct byway_chain *chain)
 
 #endif

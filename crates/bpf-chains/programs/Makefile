@@ -6,5 +6,5 @@ OUT ?= .
 all: $(patsubst %.c,$(OUT)/%.o,$(wildcard *.c))
 
 $(OUT)/%.o: %.c $(wildcard *.h) ../include/byway.h
-	$(CLANG) -target bpf -mcpu=$(CPU) -O2 -g -fdebug-compilation-dir=. -fno-strict-aliasing \
+	$(CLANG) -target bpf -mcpu=$(CPU) -O2 -g -ffreestanding -fdebug-compilation-dir=. -fno-strict-aliasing \
 		-Wall -Werror -I../include -c $< -o $@

@@ -1,6 +1,6 @@
 /* BPF-KV's B+-tree, for the programs that search it.
  *
- * Nodes are stored level by level, so every pointer leads forward. Checking that rules out cycles.
+ * Nodes are stored level by level, so every pointer is to a higher offset. Checking that rules out cycles.
  * Indexes are masked even where they are in range, for the kernel's verifier.
  */
 #include "byway.h"
@@ -28,14 +28,14 @@ struct cursor {
 	__u64 not_high; /* and at most the complement of this */
 };
 
-/* Keeps the compiler from dropping a mask that it can prove idle. */
+/* Keeps clang from dropping a mask that it can prove redundant, and the kernel's verifier cannot. */
 BYWAY_INLINE __u64 masked(__u64 index, __u64 mask)
 {
 	asm volatile("" : "+r"(index));
 	return index & mask;
 }
 
-BYWAY_INLINE int sound(const struct node *node, const struct cursor *cursor)
+BYWAY_INLINE int is_valid(const struct node *node, const struct cursor *cursor)
 {
 	if (node->type > LEAF || node->key[0] < cursor->low ||
 	    node->key[FANOUT - 1] > ~cursor->not_high)
@@ -47,8 +47,8 @@ BYWAY_INLINE int sound(const struct node *node, const struct cursor *cursor)
 	return 1;
 }
 
-/* Whether a pointer of the cursor's node leads to somewhere behind that node. */
-BYWAY_INLINE int leads_on(__u64 pointer, const struct cursor *cursor)
+/* Whether a pointer of the cursor's node is to a higher offset than that node's. */
+BYWAY_INLINE int points_forward(__u64 pointer, const struct cursor *cursor)
 {
 	return pointer >= (POINTER | (cursor->offset + sizeof(struct node))) && pointer < 3ULL << 62;
 }
@@ -81,7 +81,7 @@ BYWAY_INLINE int descend(struct byway_chain *chain, const struct node *node, str
 {
 	__u64 pointer = node->pointer[slot];
 
-	if (!leads_on(pointer, cursor) || pointer % sizeof(*node))
+	if (!points_forward(pointer, cursor) || pointer % sizeof(*node))
 		return DAMAGED;
 	if (slot > 0)
 		cursor->low = node->key[slot];
@@ -94,7 +94,7 @@ BYWAY_INLINE int descend(struct byway_chain *chain, const struct node *node, str
 /* Takes one step towards the cursor's key, and asks for the next node or the value. */
 BYWAY_INLINE int search(struct byway_chain *chain, const struct node *node, struct cursor *cursor)
 {
-	if (!sound(node, cursor))
+	if (!is_valid(node, cursor))
 		return DAMAGED;
 	__u64 slot = slot_of(node, cursor->key);
 
@@ -104,7 +104,7 @@ BYWAY_INLINE int search(struct byway_chain *chain, const struct node *node, stru
 		cursor->offset = 0;
 		return 0;
 	}
-	if (!leads_on(node->pointer[slot], cursor))
+	if (!points_forward(node->pointer[slot], cursor))
 		return DAMAGED;
 	cursor->offset = POINTER;
 	return byway_read(chain, node->pointer[slot] - POINTER, VALUE_BYTES);

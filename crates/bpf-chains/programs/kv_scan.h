@@ -3,7 +3,7 @@
  * The input is a struct scan, and the first read its cursor's node. So is the result, followed by
  * any records. Unless it is finished, the caller passes it in again to go on.
  *
- * Each hop reads one node, and behind it the values that the last hop chose, with one read for
+ * Each hop reads one node, and after it the values that the last hop asked for, with one read for
  * those that are neighbours in the log.
  */
 #include "btree.h"
@@ -15,7 +15,7 @@ struct scan {
 	struct cursor cursor; /* its key is the first that remains */
 	__u64 end;
 	__u64 sum;
-	__u64 reach; /* the leaves go on at least to this key */
+	__u64 last_key; /* the highest in an inner node, which the leaves must include */
 	__u8 finished, in_leaves, records, pending;
 	__u32 reserved;
 	struct {
@@ -25,8 +25,8 @@ struct scan {
 };
 
 /* Asks for the values in a leaf that are wanted and fit in this hop, and moves the cursor on. */
-BYWAY_INLINE int choose(struct byway_chain *chain, struct scan *scan, const struct node *leaf,
-			int keep)
+BYWAY_INLINE int request_values(struct byway_chain *chain, struct scan *scan, const struct node *leaf,
+				int keep)
 {
 	struct cursor *cursor = &scan->cursor;
 	__u64 first = 0, end = FANOUT, slot;
@@ -45,7 +45,7 @@ BYWAY_INLINE int choose(struct byway_chain *chain, struct scan *scan, const stru
 	for (slot = first; slot < end && chain->next_count < BYWAY_MAX_READS;) {
 		__u64 start = leaf->pointer[masked(slot, 31)], next = start;
 
-		if (!leads_on(start, cursor))
+		if (!points_forward(start, cursor))
 			return DAMAGED;
 		do
 			next += VALUE_BYTES;
@@ -62,7 +62,7 @@ BYWAY_INLINE int choose(struct byway_chain *chain, struct scan *scan, const stru
 	} else if (leaf->next) {
 		__u64 next = leaf->next | POINTER;
 
-		if (!leads_on(next, cursor) || next % sizeof(*leaf))
+		if (!points_forward(next, cursor) || next % sizeof(*leaf))
 			return DAMAGED;
 		cursor->offset = next - POINTER;
 		cursor->low = leaf->key[FANOUT - 1] + 1;
@@ -70,7 +70,7 @@ BYWAY_INLINE int choose(struct byway_chain *chain, struct scan *scan, const stru
 		scan->finished = cursor->low == scan->end;
 	} else {
 		scan->finished = 1;
-		return leaf->key[FANOUT - 1] < scan->reach ? DAMAGED : 0;
+		return leaf->key[FANOUT - 1] < scan->last_key ? DAMAGED : 0;
 	}
 	return 0;
 }
@@ -100,16 +100,16 @@ BYWAY_INLINE int scan_hop(struct byway_chain *chain, int keep)
 	if (scan->finished || scan->records == RECORDS || chain->hop == HOPS)
 		return byway_done(chain, (__u8 *)&scan->record[scan->records] - chain->scratch);
 
-	if (!sound(node, &scan->cursor) || (scan->in_leaves && node->type != LEAF))
+	if (!is_valid(node, &scan->cursor) || (scan->in_leaves && node->type != LEAF))
 		return DAMAGED;
 	if (node->type == INNER) {
-		if (node->key[FANOUT - 1] > scan->reach)
-			scan->reach = node->key[FANOUT - 1];
+		if (node->key[FANOUT - 1] > scan->last_key)
+			scan->last_key = node->key[FANOUT - 1];
 		return descend(chain, node, &scan->cursor, slot_of(node, scan->cursor.key));
 	}
 	scan->in_leaves = 1;
 	byway_read(chain, 0, sizeof(*node));
-	if (choose(chain, scan, node, keep))
+	if (request_values(chain, scan, node, keep))
 		return DAMAGED;
 	chain->next[0].offset = scan->cursor.offset;
 	return 0;

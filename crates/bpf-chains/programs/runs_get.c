@@ -35,7 +35,7 @@ static __u32 result_len;
 
 extern struct byway_chain byway_context;
 
-enum { NOT_HERE, BROKEN, DECIDED };
+enum { UNDECIDED, INVALID, DECIDED };
 
 /* Not static, so that the kernel verifies it once and not once for each run. */
 __attribute__((noinline)) int visit(__u64 read)
@@ -45,7 +45,7 @@ __attribute__((noinline)) int visit(__u64 read)
 	__u64 slot = 0;
 
 	if (chain->got[read] != BLOCK_BYTES || block->count - 1 >= ENTRIES)
-		return BROKEN;
+		return INVALID;
 	for (__u64 step = 128; step; step /= 2)
 		if (slot + step < block->count && slot + step < ENTRIES &&
 		    block->entry[slot + step].key <= key)
@@ -53,20 +53,20 @@ __attribute__((noinline)) int visit(__u64 read)
 	__u64 at = block->entry[slot].at, len = at >> 32;
 
 	if (block->level) {
-		/* Children are written before their parents, so a walk cannot go round. */
+		/* Children are written before their parents, so there is no cycle. */
 		if (at >= offset[read] || at < BLOCK_BYTES)
-			return BROKEN;
+			return INVALID;
 		offset[chain->next_count % BYWAY_MAX_READS] = at;
 		byway_read(chain, at, BLOCK_BYTES);
-		return NOT_HERE;
+		return UNDECIDED;
 	}
 	if (block->entry[slot].key != key)
-		return NOT_HERE;
+		return UNDECIDED;
 	result_len = 0;
 	if (at == DELETED)
 		return DECIDED;
 	if (len > BLOCK_BYTES / 2 || (__u32)at + len > BLOCK_BYTES || at % 8)
-		return BROKEN;
+		return INVALID;
 	for (__u64 i = 0; i < len; i += 8)
 		*(__u64 *)(chain->scratch + i) =
 			((const __u64 *)block)[((__u32)at + i) % BLOCK_BYTES / 8];
@@ -98,7 +98,7 @@ BYWAY_CHAIN(runs_get, chain)
 		for (__u64 read = 0; read < chain->count && read < BYWAY_MAX_READS; read++) {
 			int outcome = visit(read);
 
-			if (outcome == BROKEN)
+			if (outcome == INVALID)
 				return DAMAGED;
 			if (outcome == DECIDED)
 				break;

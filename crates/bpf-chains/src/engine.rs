@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::chain::{MAX_HOPS, MAX_READ_BYTES, MAX_READS, SCRATCH_BYTES};
+use crate::layout::FRAME_BYTES;
 use crate::{Arena, Program};
 
 /// Runs one program.
@@ -15,6 +16,7 @@ pub trait Engine: Send + Sync {
     ///
     /// A backward jump costs as much `fuel` as the instructions it spans, and a call as much as
     /// its function's length, so a run takes at most `fuel` instructions plus the program's length.
+    /// A built-in memory function costs one for every eight bytes.
     ///
     /// # Panics
     /// If the arena was made for another program.
@@ -62,6 +64,10 @@ pub enum FaultKind {
     Stalled,
     /// The kernel would not run the program.
     Kernel,
+    /// A store through a function's stack pointer to below its frame.
+    Stack,
+    /// The program called `abort`, panicked, or reached code that it had marked unreachable.
+    Abort,
 }
 
 impl FaultKind {
@@ -90,6 +96,11 @@ impl fmt::Display for FaultKind {
             Self::Result => write!(f, "returns more than {SCRATCH_BYTES} bytes"),
             Self::Stalled => write!(f, "returns without finishing or asking for a read"),
             Self::Kernel => write!(f, "could not be run by the kernel"),
+            Self::Stack => write!(
+                f,
+                "overruns its function's stack frame of {FRAME_BYTES} bytes; make large arrays static"
+            ),
+            Self::Abort => write!(f, "aborts, panics or reaches code marked unreachable"),
         }
     }
 }

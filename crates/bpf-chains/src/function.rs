@@ -105,7 +105,6 @@ impl Shared {
             message: None,
             in_kernel: false,
             engine: OnceLock::new(),
-            /// Finished chains, whose arenas the next ones reuse.
             pool: Mutex::default(),
         })
     }

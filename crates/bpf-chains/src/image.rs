@@ -5,13 +5,14 @@ use serde::{Deserialize, Serialize};
 use crate::Invalid;
 
 /// The first byte of an encoded image.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// Flat instructions and the data that they refer to. Nothing in it is trusted.
 ///
 /// The entry point is instruction 0. A 64-bit load with source 2 (`BPF_PSEUDO_MAP_VALUE`) gives an
 /// address: its first immediate is an index into `sections`, or [`Image::CONTEXT`], and its second
-/// an offset.
+/// a signed offset. A call with source 2 (`BPF_PSEUDO_KFUNC_CALL`) is to a built-in function: 1 is
+/// `memmove`, 2 `memset`, 3 `memcmp` and 4 `abort`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Image {
     /// The instruction slots.
@@ -31,6 +32,17 @@ pub struct Section {
     pub data: Vec<u8>,
     /// Whether a store to it is a fault.
     pub read_only: bool,
+    /// The addresses among its initial values.
+    pub pointers: Vec<Pointer>,
+}
+
+/// A 64-bit word of a section's data, to which the address of a section is added.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pointer {
+    /// Where the word is in its own section.
+    pub offset: u32,
+    /// What it points into: an index into [`Image::sections`], or [`Image::CONTEXT`].
+    pub section: u32,
 }
 
 impl Image {

@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::isa::{Alu, Condition, FRAME_POINTER, Op, Operand, Place};
-use crate::program::{ARENA_ADDRESS, MAX_FRAMES};
+use crate::isa::{Alu, BYTES_PER_FUEL, Builtin, Condition, FRAME_POINTER, Op, Operand, Place};
+use crate::layout::{ARENA_ADDRESS, Access};
+use crate::program::MAX_FRAMES;
 use crate::{Arena, Engine, Exit, Fault, FaultKind, Program};
 
 /// Interprets a program. Its results and faults are those of the compiled engine.
@@ -69,7 +70,7 @@ impl Machine<'_> {
                 }
                 Op::Padding => {}
                 Op::Load { dst, from, signed } => {
-                    let index = self.index(from, 0..layout.context.end).ok_or(FaultKind::Load)?;
+                    let index = self.index(from, Access::Load)?;
                     let value = self.load(index, from.size);
                     self.set(dst, if signed { extend(value, from.size) } else { value });
                 }
@@ -109,6 +110,10 @@ impl Machine<'_> {
                     self.pc = callee.code.start;
                     continue;
                 }
+                Op::Builtin(builtin) => {
+                    let result = self.builtin(builtin)?;
+                    self.set(0, result);
+                }
                 Op::Exit if depth == 0 => return Ok(self.get(0)),
                 Op::Exit => {
                     depth -= 1;
@@ -146,9 +151,38 @@ impl Machine<'_> {
         Ok(())
     }
 
-    /// Where `place` is in the arena, if all of it is within `allowed`.
-    fn index(&self, place: Place, allowed: Range<usize>) -> Option<usize> {
-        place.index(self.get(place.base), &allowed)
+    #[inline]
+    fn index(&self, place: Place, access: Access) -> Result<usize, FaultKind> {
+        self.program.layout.index(place.address(self.get(place.base)), place.size.into(), access)
+    }
+
+    /// The bytes at the address in `register`, for the length in r3.
+    fn range(&self, register: u8, access: Access) -> Result<Range<usize>, FaultKind> {
+        let (address, len) = (self.get(register), self.get(3));
+        let start = if len == 0 { 0 } else { self.program.layout.index(address, len, access)? };
+        Ok(start..start + len as usize)
+    }
+
+    /// Runs a built-in function, and returns its result.
+    fn builtin(&mut self, builtin: Builtin) -> Result<u64, FaultKind> {
+        let (first, second) = match builtin {
+            Builtin::Move => (self.range(1, Access::Store)?, self.range(2, Access::Load)?),
+            Builtin::Set => (self.range(1, Access::Store)?, 0..0),
+            Builtin::Compare => (self.range(1, Access::Load)?, self.range(2, Access::Load)?),
+            Builtin::Abort => return Err(FaultKind::Abort),
+        };
+        self.charge_fuel(first.len() / BYTES_PER_FUEL as usize)?;
+        if builtin == Builtin::Compare {
+            return Ok(self.bytes[first].cmp(&self.bytes[second]) as u64);
+        }
+        self.highest_store = self.highest_store.max(first.end.saturating_sub(1));
+        if builtin == Builtin::Move {
+            self.bytes.copy_within(second, first.start);
+        } else {
+            let byte = self.get(2) as u8;
+            self.bytes[first].fill(byte);
+        }
+        Ok(self.get(1))
     }
 
     fn word(&mut self, index: usize) -> &mut [u8; 8] {
@@ -161,8 +195,7 @@ impl Machine<'_> {
 
     /// Replaces the value at `place`, and returns the old one.
     fn update(&mut self, place: Place, new: impl FnOnce(u64) -> u64) -> Result<u64, FaultKind> {
-        let allowed = self.program.layout.writable.clone();
-        let index = self.index(place, allowed).ok_or(FaultKind::Store)?;
+        let index = self.index(place, Access::Store)?;
         self.highest_store = self.highest_store.max(index);
         let word = u64::from_le_bytes(*self.word(index));
         let old = truncate(word, place.size);

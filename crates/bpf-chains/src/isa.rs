@@ -1,14 +1,45 @@
 //! Decodes the BPF instruction set (RFC 9669) into the form that the engines run.
 
-use std::ops::Range;
-
-use crate::program::ARENA_ADDRESS;
-
 /// The frame pointer, which programs may read but not write.
 pub(crate) const FRAME_POINTER: u8 = 10;
+/// The opcode of a call.
+pub(crate) const CALL: u8 = 0x85;
+/// The source field of a call to a function of the program, `BPF_PSEUDO_CALL`.
+pub(crate) const LOCAL_CALL: u8 = 1;
+/// The source field of a call to a [`Builtin`], `BPF_PSEUDO_KFUNC_CALL`.
+const BUILTIN_CALL: u8 = 2;
+/// The opcode that loads a 64-bit constant, and takes two slots.
+pub(crate) const LOAD_CONSTANT: u8 = 0x18;
+/// The source field of a constant that is an address in a section, `BPF_PSEUDO_MAP_VALUE`.
+pub(crate) const SECTION_ADDRESS: u8 = 2;
+/// The bytes that a [`Builtin`] handles for the fuel of one instruction.
+pub(crate) const BYTES_PER_FUEL: u64 = 8;
+
+/// A function that the engines provide. It has C's arguments in r1 to r3 and changes only r0.
+/// With a length of zero it checks no address.
+#[derive(Clone, Copy, Debug, PartialEq, zerocopy::TryFromBytes)]
+#[repr(i32)]
+pub(crate) enum Builtin {
+    /// `memmove`, which also serves as `memcpy`.
+    Move = 1,
+    /// `memset`.
+    Set,
+    /// `memcmp`, which returns -1, 0 or 1.
+    Compare,
+    /// `abort`.
+    Abort,
+}
+
+#[cfg(feature = "link")]
+impl Builtin {
+    /// The instruction that calls it.
+    pub fn call(self) -> Slot {
+        Slot { opcode: CALL, dst: 0, src: BUILTIN_CALL, offset: 0, imm: self as i32 }
+    }
+}
 
 /// The second operand of an instruction.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Operand {
     Register(u8),
     /// Sign-extended to the width of the operation.
@@ -61,12 +92,10 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    /// Where it is in the arena, given its base register's value, if all of it is within `allowed`.
+    /// Its address, given its base register's value.
     #[inline]
-    pub fn index(self, base: u64, allowed: &Range<usize>) -> Option<usize> {
-        let address = base.wrapping_add_signed(self.offset.into());
-        let index = address.wrapping_sub(ARENA_ADDRESS) as usize;
-        (allowed.start..=allowed.end - usize::from(self.size)).contains(&index).then_some(index)
+    pub fn address(self, base: u64) -> u64 {
+        base.wrapping_add_signed(self.offset.into())
     }
 }
 
@@ -124,7 +153,15 @@ pub(crate) enum Op {
     Call {
         target: u32,
     },
+    Builtin(Builtin),
     Exit,
+}
+
+impl Op {
+    /// Whether the next instruction can follow this one.
+    pub fn falls_through(self) -> bool {
+        !matches!(self, Self::Jump { .. } | Self::Exit | Self::Builtin(Builtin::Abort))
+    }
 }
 
 /// Why an instruction was refused.
@@ -134,16 +171,16 @@ const UNKNOWN: Refusal = "is not a BPF instruction";
 
 /// The fields of one 8-byte slot (section 3.1).
 #[derive(Clone, Copy)]
-struct Slot {
-    opcode: u8,
-    dst: u8,
-    src: u8,
-    offset: i16,
-    imm: i32,
+pub(crate) struct Slot {
+    pub opcode: u8,
+    pub dst: u8,
+    pub src: u8,
+    pub offset: i16,
+    pub imm: i32,
 }
 
 impl Slot {
-    fn new(word: u64) -> Self {
+    pub fn new(word: u64) -> Self {
         Self {
             opcode: word as u8,
             dst: (word >> 8) as u8 & 0xf,
@@ -151,6 +188,14 @@ impl Slot {
             offset: (word >> 16) as i16,
             imm: (word >> 32) as i32,
         }
+    }
+
+    #[cfg(feature = "link")]
+    pub fn encode(self) -> u64 {
+        u64::from(self.opcode)
+            | u64::from(self.src << 4 | self.dst) << 8
+            | u64::from(self.offset as u16) << 16
+            | u64::from(self.imm as u32) << 32
     }
 
     fn operand(self) -> Operand {
@@ -171,11 +216,11 @@ fn writable(register: u8) -> Result<u8, Refusal> {
     if register == FRAME_POINTER { Err("writes the frame pointer") } else { Ok(register) }
 }
 
-/// Decodes the instruction at `pc`. `resolve` gives the address of an offset in a data section.
+/// Decodes the instruction at `pc`. `resolve` gives the address of a data section.
 pub(crate) fn decode(
     code: &[u64],
     pc: usize,
-    resolve: impl Fn(u32, u32) -> Option<u64>,
+    resolve: impl Fn(u32) -> Option<u64>,
 ) -> Result<Op, Refusal> {
     let slot = Slot::new(code[pc]);
     if slot.dst > FRAME_POINTER || slot.src > FRAME_POINTER {
@@ -183,12 +228,14 @@ pub(crate) fn decode(
     }
     let mode = slot.opcode & 0xe0;
     match (slot.opcode & 7, mode) {
-        (0, _) if slot.opcode == 0x18 => {
+        (0, _) if slot.opcode == LOAD_CONSTANT => {
             let next = code.get(pc + 1).filter(|next| **next as u32 == 0);
             let high = (next.ok_or("lacks its second half")? >> 32) as u32;
             let value = match slot.src {
                 0 => u64::from(high) << 32 | u64::from(slot.imm as u32),
-                2 => resolve(slot.imm as u32, high).ok_or("refers to data that does not exist")?,
+                SECTION_ADDRESS => resolve(slot.imm as u32)
+                    .ok_or("refers to data that does not exist")?
+                    .wrapping_add_signed((high as i32).into()),
                 _ => return Err("takes the address of a map or a function"),
             };
             Ok(Op::Constant { dst: writable(slot.dst)?, value })
@@ -247,7 +294,11 @@ fn jump(slot: Slot, pc: usize, len: usize) -> Result<Op, Refusal> {
     let condition = match (slot.opcode >> 4, slot.opcode & 0xf) {
         (0x0, 5) => return Ok(Op::Jump { target: target(slot.offset.into())? }),
         (0x0, 6) => return Ok(Op::Jump { target: target(slot.imm)? }),
-        (0x8, 5) if slot.src == 1 => return Ok(Op::Call { target: target(slot.imm)? }),
+        (0x8, 5) if slot.src == LOCAL_CALL => return Ok(Op::Call { target: target(slot.imm)? }),
+        (0x8, 5) if slot.src == BUILTIN_CALL => {
+            let builtin = zerocopy::try_transmute!(slot.imm).map(Op::Builtin);
+            return builtin.map_err(|_| "calls a built-in function that does not exist");
+        }
         (0x8, 5) => return Err("calls a helper function, and there are none"),
         (0x8, 0xd) => return Err("calls through a pointer"),
         (0x9, 5) => return Ok(Op::Exit),

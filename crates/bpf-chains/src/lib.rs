@@ -13,7 +13,8 @@
 //! | `kernel` | `Kernel`, which has the kernel run objects that the operator trusts |
 //!
 //! The engines run all of RFC 9669 except helper functions, maps other than global variables and
-//! the legacy packet loads. As in the kernel, calls are direct and do not recurse.
+//! the legacy packet loads. As in the kernel, calls are direct and do not recurse. `memmove`,
+//! `memset`, `memcmp` and `abort` are built in.
 
 #[cfg(not(all(target_endian = "little", target_pointer_width = "64")))]
 compile_error!("the engines need a 64-bit little-endian host");
@@ -30,6 +31,7 @@ mod interpret;
 mod isa;
 #[cfg(feature = "kernel")]
 mod kernel;
+mod layout;
 #[cfg(feature = "link")]
 mod link;
 mod program;
@@ -42,7 +44,7 @@ pub use compile::Compiled;
 pub use engine::{Engine, Exit, Fault, FaultKind};
 #[cfg(feature = "link")]
 pub use function::{ChainError, Function, Request, RunChain};
-pub use image::{Image, Section};
+pub use image::{Image, Pointer, Section};
 pub use interpret::Interpreter;
 #[cfg(feature = "kernel")]
 pub use kernel::Kernel;

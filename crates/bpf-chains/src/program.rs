@@ -6,18 +6,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::isa::{self, Op};
-use crate::{Image, Section};
+use crate::Image;
+use crate::isa::{self, Alu, FRAME_POINTER, Op, Operand};
+use crate::layout::{FRAME_BYTES, Layout, MAX_SECTIONS};
 
 /// The most instruction slots in a program, which bounds the time to compile it.
 pub const MAX_INSTRUCTIONS: usize = 8192;
 /// The most stack frames, as in the kernel.
 pub(crate) const MAX_FRAMES: usize = 8;
-/// The bytes of stack that each function has, as in the kernel.
-const FRAME_BYTES: usize = 512;
-/// The address at which programs see their arena. Null pointers and small integers fall outside.
-pub(crate) const ARENA_ADDRESS: u64 = 0x1000_0000;
-const MAX_SECTIONS: usize = 64;
 
 /// What a kind of program is given to work on.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,71 +48,6 @@ pub enum Invalid {
     },
 }
 
-/// Where things are in an arena: constants, variables, stack, then the context.
-#[derive(Debug)]
-pub(crate) struct Layout {
-    /// The contents at the start of everything below the stack.
-    pub initial: Vec<u8>,
-    pub sections: Vec<(String, Range<usize>)>,
-    /// What stores may touch.
-    pub writable: Range<usize>,
-    /// Ends where loads must end.
-    pub context: Range<usize>,
-}
-
-impl Layout {
-    /// Places the sections. The stack and the context wait for `reserve`.
-    fn new(sections: &[Section], interface: Interface) -> Result<Self, Invalid> {
-        let total: u64 = sections.iter().map(|section| u64::from(section.size)).sum();
-        if sections.len() > MAX_SECTIONS || total > interface.max_data_bytes as u64 {
-            return Err(Invalid::Data(interface.max_data_bytes));
-        }
-        let mut placed = vec![(String::new(), 0..0); sections.len()];
-        let (mut initial, mut constants_end) = (Vec::new(), 0);
-        for read_only in [true, false] {
-            for (section, place) in sections.iter().zip(&mut placed) {
-                if section.data.len() > section.size as usize {
-                    return Err(Invalid::Encoding);
-                }
-                if section.read_only == read_only {
-                    let range = initial.len()..initial.len() + section.size as usize;
-                    initial.extend(&section.data);
-                    initial.resize(range.end.next_multiple_of(64), 0);
-                    *place = (section.name.clone(), range);
-                }
-            }
-            if read_only {
-                constants_end = initial.len();
-            }
-        }
-        Ok(Self { initial, sections: placed, writable: constants_end..0, context: 0..0 })
-    }
-
-    fn reserve(&mut self, frames: usize, interface: Interface) {
-        let start = self.initial.len() + frames * FRAME_BYTES;
-        self.context = start..start + interface.context_bytes;
-        self.writable.end = start + interface.writable_bytes.min(interface.context_bytes);
-    }
-
-    fn address(&self, section: u32, offset: u32) -> Option<u64> {
-        let range = match section {
-            Image::CONTEXT => &self.context,
-            index => &self.sections.get(index as usize)?.1,
-        };
-        Some(ARENA_ADDRESS + range.start as u64 + u64::from(offset))
-    }
-
-    /// Keeps any index inside the arena's allocation, whatever the processor speculates.
-    pub fn mask(&self) -> usize {
-        self.context.end.next_power_of_two() - 1
-    }
-
-    /// The value of r10 in the given frame.
-    pub fn frame_pointer(&self, frame: usize) -> u64 {
-        ARENA_ADDRESS + (self.context.start - frame * FRAME_BYTES) as u64
-    }
-}
-
 /// One function of a program.
 #[derive(Clone, Debug)]
 pub(crate) struct Routine {
@@ -132,6 +63,9 @@ pub struct Program {
     pub(crate) ops: Vec<Op>,
     pub(crate) routines: Vec<Routine>,
     pub(crate) layout: Layout,
+    /// Whether any initial value is an address.
+    #[cfg(feature = "kernel")]
+    pub(crate) has_pointers: bool,
 }
 
 impl Program {
@@ -142,10 +76,22 @@ impl Program {
         }
         let mut layout = Layout::new(&image.sections, interface)?;
         // The context lies above the stack, whose size the calls decide: hence two passes.
-        let routines = routines(&decode(&image.code, &layout)?)?;
+        let ops = decode(&image.code, &layout)?;
+        check_frame_offsets(&ops)?;
+        let routines = routines(&ops)?;
         let frames = routines.iter().map(|routine| routine.frame + 1).max().unwrap_or(1);
-        layout.reserve(frames, interface);
-        Ok(Arc::new(Self { ops: decode(&image.code, &layout)?, routines, layout }))
+        let escapes =
+            |routine: &&Routine| ops[routine.code.clone()].iter().any(copies_frame_pointer);
+        let first_escaping = routines.iter().filter(escapes).map(|routine| routine.frame).min();
+        layout.add_stack(frames, first_escaping, interface);
+        layout.relocate(&image.sections).ok_or(Invalid::Encoding)?;
+        Ok(Arc::new(Self {
+            ops: decode(&image.code, &layout)?,
+            routines,
+            layout,
+            #[cfg(feature = "kernel")]
+            has_pointers: image.sections.iter().any(|section| !section.pointers.is_empty()),
+        }))
     }
 
     /// The number of instruction slots.
@@ -180,7 +126,7 @@ fn routine_index(routines: &[Routine], pc: usize) -> usize {
 fn decode(code: &[u64], layout: &Layout) -> Result<Vec<Op>, Invalid> {
     let mut ops = Vec::with_capacity(code.len());
     while ops.len() < code.len() {
-        let op = isa::decode(code, ops.len(), |section, offset| layout.address(section, offset));
+        let op = isa::decode(code, ops.len(), |section| layout.section_address(section));
         let op = op.map_err(|reason| refuse(ops.len(), reason))?;
         ops.push(op);
         if let Op::Constant { .. } = op {
@@ -188,6 +134,39 @@ fn decode(code: &[u64], layout: &Layout) -> Result<Vec<Op>, Invalid> {
         }
     }
     Ok(ops)
+}
+
+fn copies_frame_pointer(op: &Op) -> bool {
+    const R10: Operand = Operand::Register(FRAME_POINTER);
+    matches!(op, Op::Alu { src: R10, .. } | Op::Store { src: R10, .. })
+}
+
+/// Refuses an offset from r10 that is below the frame: one in an access, or one that is added to a
+/// copy of r10 by the next instruction.
+fn check_frame_offsets(ops: &[Op]) -> Result<(), Invalid> {
+    for (pc, op) in ops.iter().enumerate() {
+        let offset = match (*op, ops.get(pc + 1)) {
+            (
+                Op::Load { from: at, .. }
+                | Op::Store { to: at, .. }
+                | Op::Atomic { at, .. }
+                | Op::CompareExchange { at, .. },
+                _,
+            ) if at.base == FRAME_POINTER => at.offset.into(),
+            (
+                Op::Alu { op: Alu::Mov, dst: copy, src: Operand::Register(FRAME_POINTER), .. },
+                Some(&Op::Alu { op: Alu::Add, dst, src: Operand::Immediate(offset), .. }),
+            ) if dst == copy => offset,
+            _ => continue,
+        };
+        if offset < -(FRAME_BYTES as i32) {
+            return Err(refuse(
+                pc,
+                "overruns a stack frame of 512 bytes; make large arrays static",
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// Splits the program at the targets of calls, and checks that control stays inside each part.
@@ -204,7 +183,7 @@ fn routines(ops: &[Op]) -> Result<Vec<Routine>, Invalid> {
         bounds.windows(2).map(|pair| Routine { code: pair[0]..pair[1], frame: 0 }).collect();
 
     for Routine { code, .. } in &routines {
-        if !matches!(ops[code.end - 1], Op::Exit | Op::Jump { .. }) {
+        if ops[code.end - 1].falls_through() {
             return Err(refuse(code.end - 1, "runs past the end of its function"));
         }
         for pc in code.clone() {
@@ -220,8 +199,8 @@ fn routines(ops: &[Op]) -> Result<Vec<Routine>, Invalid> {
     }
 
     // Each round deepens some frame, and recursion deepens without end.
-    let mut settled = false;
-    while !std::mem::replace(&mut settled, true) {
+    let mut changed = true;
+    while std::mem::take(&mut changed) {
         for &(pc, target) in &calls {
             let frame = routines[routine_index(&routines, pc)].frame + 1;
             if frame == MAX_FRAMES || target == 0 {
@@ -230,7 +209,7 @@ fn routines(ops: &[Op]) -> Result<Vec<Routine>, Invalid> {
             let callee = routine_index(&routines, target);
             if routines[callee].frame < frame {
                 routines[callee].frame = frame;
-                settled = false;
+                changed = true;
             }
         }
     }

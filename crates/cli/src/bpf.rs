@@ -22,7 +22,7 @@ pub enum Args {
 
 #[derive(clap::Args)]
 pub struct Object {
-    /// The output of `clang -target bpf -O2 -g -c`
+    /// The output of `clang -target bpf -O2 -g -ffreestanding -c`
     object: PathBuf,
     /// What runs it
     #[arg(long, value_enum, default_value_t = Engine::Cranelift)]
@@ -77,7 +77,7 @@ impl Object {
     fn link(&self) -> Result<Function> {
         let path = &self.object;
         let object = std::fs::read(path).with_context(|| format!("cannot read {path:?}"))?;
-        // The linker catches its parser's panics, and the error says all there is to say.
+        // The kernel engine turns a panic in aya's parser into an error, so print only that.
         let hook = std::panic::take_hook();
         std::panic::set_hook(Box::new(|_| {}));
         let function = match self.engine {

@@ -6,7 +6,7 @@
 use crate::Program;
 use crate::interpret::arithmetic;
 use crate::isa::{Alu, FRAME_POINTER, Op, Operand};
-use crate::program::ARENA_ADDRESS;
+use crate::layout::ARENA_ADDRESS;
 
 /// The value of each register, where it is known.
 pub(super) type Known = [Option<u64>; FRAME_POINTER as usize + 1];
@@ -47,13 +47,11 @@ pub(super) fn analyse(program: &Program) -> Vec<Option<Known>> {
             | Op::Atomic { src: dst, fetch: true, .. } => {
                 known[usize::from(dst)] = None;
             }
-            Op::CompareExchange { .. } => known[0] = None,
-            Op::Padding | Op::Store { .. } | Op::Atomic { .. } => {}
-            Op::Jump { target } => {
-                worklist.push((target as usize, known));
-                continue;
+            Op::CompareExchange { .. } | Op::Builtin(_) => known[0] = None,
+            Op::Padding | Op::Store { .. } | Op::Atomic { .. } | Op::Exit => {}
+            Op::Jump { target } | Op::Branch { target, .. } => {
+                worklist.push((target as usize, known))
             }
-            Op::Branch { target, .. } => worklist.push((target as usize, known)),
             Op::Call { target } => {
                 let mut callee = known;
                 let frame = program.routine(target as usize).frame;
@@ -61,9 +59,10 @@ pub(super) fn analyse(program: &Program) -> Vec<Option<Known>> {
                 worklist.push((target as usize, callee));
                 known[..6].fill(None);
             }
-            Op::Exit => continue,
         }
-        worklist.push((pc + 1, known));
+        if program.ops[pc].falls_through() {
+            worklist.push((pc + 1, known));
+        }
     }
     before
 }

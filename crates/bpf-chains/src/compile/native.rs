@@ -1,8 +1,9 @@
-//! Generated machine code, and the calls into it.
+//! Generated machine code, the calls into it, and the functions that it calls.
 
 #![allow(unsafe_code, reason = "calls the code that the crate generates")]
 
 use std::io;
+use std::slice;
 use std::sync::Arc;
 
 use memmap2::{Mmap, MmapMut};
@@ -61,8 +62,9 @@ impl Engine for Compiled {
         let mut state = State { fuel: fuel.into(), highest_store, ending: 0 };
         let bytes = arena.bytes_for(&self.program);
         // SAFETY: the mapping holds one function with this signature, which starts at its first
-        // byte. That function touches only its own frame, `state`, and up to eight bytes at a
-        // masked index, which `bytes` covers because it was laid out for the same program.
+        // byte. That function touches only its own frame, `state`, up to eight bytes at a
+        // masked index, and longer ranges that end within the mask. `bytes` covers those because
+        // it was laid out for the same program.
         let value = unsafe {
             let entry = std::mem::transmute::<*const u8, Entry>(self.code.as_ptr());
             entry(bytes.as_mut_ptr(), &raw mut state)
@@ -74,4 +76,26 @@ impl Engine for Compiled {
             Some(kind) => Err(kind.at(instruction)),
         }
     }
+}
+
+/// A function that generated code calls with ranges of the arena, which it has checked.
+pub(super) type MemoryFunction = unsafe extern "C" fn(*mut u8, *const u8, usize) -> i64;
+
+pub(super) unsafe extern "C" fn memmove(to: *mut u8, from: *const u8, len: usize) -> i64 {
+    // SAFETY: both ranges are in the arena, which the run has borrowed exclusively.
+    unsafe { to.copy_from(from, len) };
+    0
+}
+
+/// The low byte of the second argument is the value.
+pub(super) unsafe extern "C" fn memset(to: *mut u8, value: *const u8, len: usize) -> i64 {
+    // SAFETY: the range is in the arena, which the run has borrowed exclusively.
+    unsafe { to.write_bytes(value.addr() as u8, len) };
+    0
+}
+
+pub(super) unsafe extern "C" fn memcmp(a: *mut u8, b: *const u8, len: usize) -> i64 {
+    // SAFETY: both ranges are in the arena, which nothing writes during this call.
+    let (a, b) = unsafe { (slice::from_raw_parts(a, len), slice::from_raw_parts(b, len)) };
+    a.cmp(b) as i64
 }

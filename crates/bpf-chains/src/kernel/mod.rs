@@ -25,7 +25,16 @@ pub struct Kernel {
 impl Kernel {
     /// Loads `object`, from which `program` was linked.
     pub fn new(object: &[u8], program: Arc<Program>) -> io::Result<Self> {
-        let mut loaded = Ebpf::load(&Vec::from(object)).map_err(io::Error::other)?;
+        let refusal = |message| io::Error::new(io::ErrorKind::InvalidInput, message);
+        // aya would leave them null.
+        if program.has_pointers {
+            return Err(refusal(
+                "in the kernel, an initial value cannot be an address; use an index",
+            ));
+        }
+        let mut loaded = std::panic::catch_unwind(|| Ebpf::load(&Vec::from(object)))
+            .map_err(|_| refusal("aya cannot parse the object"))?
+            .map_err(io::Error::other)?;
         for (_, entry) in loaded.programs_mut() {
             let entry: &mut SocketFilter = entry.try_into().map_err(io::Error::other)?;
             entry.load().map_err(io::Error::other)?;

@@ -89,7 +89,7 @@ struct Position {
     bounds: [u64; 2],
     end: u64,
     sum: u64,
-    reach: u64,
+    last_key: u64,
     finished: u8,
     in_leaves: u8,
     records: u8,

@@ -1,9 +1,11 @@
 //! Programs and objects that are wrong, by mistake or on purpose.
 
+use std::io::Write;
+
 use byway_bpf_chains::chain::{Chain, Failure, INTERFACE, Read};
 use byway_bpf_chains::{
-    ChainError, Compiled, Engine, FaultKind, Function, Image, Interpreter, Program, RunChain,
-    Section,
+    ChainError, Compiled, Engine, FaultKind, Function, Image, Interpreter, Pointer, Program,
+    RunChain, Section,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -11,6 +13,8 @@ use proptest::prelude::*;
 use crate::support::*;
 
 tests![
+    an_absurd_section_size_is_an_error,
+    what_a_memory_function_wrote_is_gone_in_the_next_chain,
     a_fault_names_its_instruction_and_line,
     no_chain_sees_an_earlier_one,
     constants_variables_and_calls_work_at_each_level_of_optimisation,
@@ -149,12 +153,20 @@ fn the_validator_refuses_broken_control_flow() -> Outcome {
         (&[call(1), 0x95, call(-1), 0x95], "recurses"),
         (&nested, "more than 8 deep"),
         (&[0x1_0000_0085, 0x95], "helper"),
+        (&[0x9_0000_2085, 0x95], "built-in function that does not exist"),
+        (&[0xfdf8_0a7b, 0x95], "overruns a stack frame"),
+        (&[0xa1bf, 0xffff_fdf8_0000_0107, 0x95], "overruns a stack frame"),
         (&[0x0ab7, 0x95], "frame pointer"),
         (&[0x0bb7, 0x95], "register"),
         (&[0x2018, 0, 0x95], "data that does not exist"),
         (&[0x20, 0x95], "not a BPF instruction"),
     ] {
         assert!(refusal(code).contains(reason), "{reason}: {}", refusal(code));
+    }
+    for (offset, section) in [(1, 0), (u32::MAX, 0), (0, 1)] {
+        let pointers = vec![Pointer { offset, section }];
+        let sections = vec![Section { size: 8, pointers, ..Section::default() }];
+        assert!(Program::validate(&Image { code: vec![0x95], sections }, INTERFACE).is_err());
     }
     let huge = Section { size: u32::MAX, ..Section::default() };
     assert!(
@@ -178,7 +190,7 @@ fn a_damaged_object_is_refused_or_runs_safely() -> Outcome {
     let object = shipped_object("runs_get");
     let file = file_of(&[1; 4096]);
     assert!(Function::link(b"#!/bin/sh").unwrap_err().to_string().contains("clang -target bpf"));
-    check(100, vec((0..object.len(), any::<u8>()), 1..20), |changes| {
+    check(1000, vec((0..object.len(), any::<u8>()), 1..20), |changes| {
         let mut object = object.clone();
         changes.into_iter().for_each(|(at, byte)| object[at] = byte);
         let Ok(function) = Function::link(&object) else { return };
@@ -189,5 +201,41 @@ fn a_damaged_object_is_refused_or_runs_safely() -> Outcome {
         let read = |buffer: &mut [u8], at| std::os::unix::fs::FileExt::read_at(&file, buffer, at);
         assert!(chain.finish(&Interpreter::new(function.program().clone()), read).is_ok());
     });
+    Ok(())
+}
+
+fn an_absurd_section_size_is_an_error() -> Outcome {
+    let object = shipped_object("runs_get");
+    let field = |at: usize| usize::from(u16::from_le_bytes([object[at], object[at + 1]]));
+    // `e_shoff` and `e_shnum`. A section header has 64 bytes, and its `sh_size` is at 32.
+    let (table, sections) = (field(40), field(60));
+    let mut refused = 0;
+    for header in (1..sections).map(|index| table + 64 * index) {
+        for size in [1u64 << 31, 1 << 32, 1 << 46, u64::MAX] {
+            let mut object = object.clone();
+            object[header + 32..][..8].copy_from_slice(&size.to_le_bytes());
+            assert!(Function::link(&object).is_err() && Function::link_in_kernel(&object).is_err());
+            refused += 1;
+        }
+    }
+    assert!(refused > 40);
+    Ok(())
+}
+
+fn what_a_memory_function_wrote_is_gone_in_the_next_chain() -> Outcome {
+    let source = "BYWAY_CHAIN(test, chain) {
+            memset(chain->scratch, 1, chain->data[0] * 4096);
+            return byway_done(chain, 4096);
+        }";
+    let program = Function::link(&compile(&[], source)?).unwrap().program().clone();
+    let compiled = Compiled::new(program.clone()).unwrap();
+    for engine in [&compiled as &dyn Engine, &Interpreter::new(program.clone())] {
+        let mut chain = Chain::new(&program);
+        for byte in [1, 0] {
+            chain.start(Read { offset: 0, len: 1 }, 0).unwrap();
+            let result = chain.finish(engine, |mut buffer, _| buffer.write(&[byte]));
+            assert_eq!(result.unwrap(), Ok(&[byte; 4096][..]));
+        }
+    }
     Ok(())
 }

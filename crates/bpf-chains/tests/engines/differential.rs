@@ -4,7 +4,8 @@ use std::cell::Cell;
 
 use byway_bpf_chains::chain::INTERFACE;
 use byway_bpf_chains::{
-    Arena, Compiled, Engine, Image, Interface, Interpreter, Kernel, Linked, Program, Section,
+    Arena, Compiled, Engine, Image, Interface, Interpreter, Kernel, Linked, Pointer, Program,
+    Section,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -137,9 +138,13 @@ fn unverifiable_instruction() -> impl Strategy<Value = u64> {
     let access = select(vec![0x61, 0x69, 0x71, 0x79, 0x62, 0x6b, 0x73, 0x7b, 0xdb]);
     let offset = prop_oneof![-1700..-1400i16, -1100..-1000i16, -600..-500i16, -8..140i16];
     let stray = (access, 0..CONTEXT, select(vec![CONTEXT, CONTEXT, 10, 10, 1]), offset);
-    let stray = stray.prop_map(|(opcode, value, base, offset)| match opcode & 7 {
-        1 => slot(opcode, value, base, offset, 0),
-        _ => slot(opcode, base, value, offset, 0),
+    let stray = stray.prop_map(|(opcode, value, base, offset)| {
+        // The validator refuses an offset from r10 itself that is below the frame.
+        let offset = if base == 10 { offset % 513 } else { offset };
+        match opcode & 7 {
+            1 => slot(opcode, value, base, offset, 0),
+            _ => slot(opcode, base, value, offset, 0),
+        }
     });
     let constant = (select(vec![0x34, 0x37, 0x94, 0x97, 0x64, 0x77, 0xc4]), 0..CONTEXT, number());
     prop_oneof![
@@ -148,6 +153,11 @@ fn unverifiable_instruction() -> impl Strategy<Value = u64> {
         // Constants, which the compiler follows.
         8 => (0..CONTEXT, number()).prop_map(|(dst, imm)| slot(0xb7, dst, 0, 0, imm as i32)),
         2 => (0..CONTEXT).prop_map(|dst| slot(0xbf, dst, CONTEXT, 0, 0)),
+        // Stack addresses and small lengths, for the built-in functions.
+        3 => (1..3u8, select(vec![CONTEXT, 10])).prop_map(|(dst, src)| slot(0xbf, dst, src, 0, 0)),
+        2 => (1..3u8, -512..100).prop_map(|(dst, imm): (u8, i32)| slot(0x17, dst, 0, 0, -2 * imm)),
+        3 => (0..40).prop_map(|len| slot(0xb7, 3, 0, 0, len)),
+        1 => (1..4).prop_map(|builtin| slot(0x85, 0, 2, 0, builtin)),
         2 => constant.prop_map(|(opcode, dst, imm)| slot(opcode, dst, 0, 0, imm as i32)),
         1 => (0..CONTEXT, -9..0i16).prop_map(|(dst, back)| slot(0x45, dst, 0, back, 1)),
     ]
@@ -160,6 +170,7 @@ fn our_engines_agree_on_loops_calls_and_faults() -> Outcome {
         size: 64,
         data: vec![7; 40],
         read_only,
+        pointers: vec![Pointer { offset: 8, section: Image::CONTEXT }],
     });
     let function = (vec(unverifiable_instruction(), 1..16), vec(any::<(u8, u8)>(), 0..3));
     check(300, (vec(function, 1..4), vec(number(), 16)), |(functions, input)| {
@@ -176,6 +187,10 @@ fn our_engines_agree_on_loops_calls_and_faults() -> Outcome {
         }
         for (at, callee) in calls {
             code[at] = slot(0x85, 0, 1, 0, (starts[callee] - at - 1) as i32);
+        }
+        // The last function may end in `abort`.
+        if input[0] % 8 == 1 {
+            *code.last_mut().unwrap() = slot(0x85, 0, 2, 0, 4);
         }
         let image = Image { code, sections: sections.to_vec() };
         let program = Program::validate(&image, interface).unwrap();

@@ -1,8 +1,10 @@
 //! The linker, the engines and the shipped programs, on ordinary files.
 
 mod bad_input;
+mod c_language;
 mod conformance;
 mod differential;
+mod generated;
 mod runner;
 mod shipped;
 mod support;

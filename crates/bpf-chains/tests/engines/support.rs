@@ -1,12 +1,14 @@
 //! Compilers, files and seeded inputs for the tests.
 
 use std::fs::File;
-use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::process::Command;
 
-use byway_bpf_chains::Function;
+use byway_bpf_chains::chain::{Chain, Read, SCRATCH_BYTES};
+use byway_bpf_chains::{Compiled, Engine, Function, Interpreter, RunChain};
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
+use zerocopy::IntoBytes;
 
 pub(crate) use crate::runner::{Outcome, Skip, tests};
 
@@ -49,9 +51,40 @@ pub fn compile(flags: &[&str], source: &str) -> Outcome<Vec<u8>> {
 }
 
 pub fn file_of(bytes: &[u8]) -> File {
-    let mut file = tempfile::tempfile().unwrap();
-    file.write_all(bytes).unwrap();
+    let file = tempfile::tempfile().unwrap();
+    file.write_all_at(bytes, 0).unwrap();
     file
+}
+
+/// A chain's result, or its error as text.
+pub type Ran = Result<Vec<u8>, String>;
+
+/// Runs a chain whose first read is all of `file`, in the function's own engine.
+pub fn run(function: &Function, file: &[u8], input: &[u64]) -> Ran {
+    let (request, mut result) =
+        (function.request(0, file.len(), input.as_bytes()), [0; SCRATCH_BYTES]);
+    let len = file_of(file).run_chain(request, &mut result).map_err(|error| error.to_string())?;
+    Ok(result[..len].into())
+}
+
+/// Like [`run`], in both of the crate's engines.
+pub fn run_in_each_engine(
+    function: &Function,
+    file: &[u8],
+    input: &[u64],
+) -> [(&'static str, Ran); 2] {
+    let (first, file) = (Read { offset: 0, len: file.len() as u64 }, file_of(file));
+    let (program, input) = (function.program(), input.as_bytes());
+    let run = |engine: &dyn Engine| {
+        let mut chain = Chain::new(program);
+        chain.start(first, input.len()).unwrap().copy_from_slice(input);
+        let outcome = chain.finish(engine, |buffer, offset| file.read_at(buffer, offset)).unwrap();
+        outcome.map(Vec::from).map_err(|failure| function.explain(failure).to_string())
+    };
+    [
+        ("Cranelift", run(&Compiled::new(program.clone()).unwrap())),
+        ("the interpreter", run(&Interpreter::new(program.clone()))),
+    ]
 }
 
 /// Runs a seeded property test.

@@ -3,9 +3,10 @@
 //! Local calls become jumps. The caller's registers and the return address are kept in the native frame,
 //! out of the program's reach.
 
+mod memory;
+
 use std::collections::BTreeMap;
 use std::mem::offset_of;
-use std::ops::Range;
 
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I32, I64};
@@ -19,8 +20,9 @@ use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Switch, Variab
 use super::constants::{self, Known};
 use super::native::State;
 use super::operators::{arithmetic, compare};
-use crate::isa::{FRAME_POINTER, Op, Operand, Place};
-use crate::program::{ARENA_ADDRESS, MAX_FRAMES, Routine};
+use crate::isa::{FRAME_POINTER, Op, Operand};
+use crate::layout::{ARENA_ADDRESS, Access};
+use crate::program::{MAX_FRAMES, Routine};
 use crate::{FaultKind, Program};
 
 /// What a call saves: r6 to r9, then the number of the call among those to the same function.
@@ -164,7 +166,7 @@ impl<'a> Translator<'a> {
             }
             let op = self.program.ops[pc];
             self.instruction(op, epilogue);
-            falls_through = !matches!(op, Op::Jump { .. } | Op::Exit);
+            falls_through = op.falls_through();
         }
         self.epilogue(epilogue, &returns);
     }
@@ -187,17 +189,14 @@ impl<'a> Translator<'a> {
             }
             Op::Padding => {}
             Op::Load { dst, from, signed } => {
-                let allowed = 0..self.program.layout.context.end;
-                let pointer = match self.constant_index(from, &allowed) {
-                    Some(index) => self.add(self.arena, index as i64),
-                    None => self.checked(from, allowed, FaultKind::Load).1,
-                };
+                let pointer = self.pointer(from, Access::Load);
                 let value = self.builder.ins().load(integer(from.size), ACCESS, pointer, 0);
                 let value = if signed { self.builder.ins().sextend(I64, value) } else { value };
                 self.set(dst, value);
             }
             Op::Store { to, src } => {
-                let (pointer, value) = (self.writable(to), self.narrow(src, integer(to.size)));
+                let pointer = self.pointer(to, Access::Store);
+                let value = self.narrow(src, integer(to.size));
                 self.builder.ins().store(ACCESS, value, pointer, 0);
             }
             Op::Atomic { op, at, src, fetch } => {
@@ -227,6 +226,7 @@ impl<'a> Translator<'a> {
                 self.continue_in(next);
             }
             Op::Call { target } => self.call(self.program.routine(target as usize)),
+            Op::Builtin(builtin) => self.builtin(builtin),
             Op::Exit if self.routine.frame == 0 => {
                 let result = self.get(0);
                 self.end(result, 0);
@@ -292,56 +292,6 @@ impl<'a> Translator<'a> {
         self.builder.ins().iadd(value, constant)
     }
 
-    /// Where `place` is in the arena, if that is a constant and all of it is within `allowed`.
-    fn constant_index(&self, place: Place, allowed: &Range<usize>) -> Option<u64> {
-        place.index(self.known(place.base)?, allowed).map(|index| index as u64)
-    }
-
-    /// The index of `place` and a pointer to it. The run ends unless all of it is within `allowed`.
-    fn checked(&mut self, place: Place, allowed: Range<usize>, fault: FaultKind) -> (Value, Value) {
-        let base = self.get(place.base);
-        let index = self.add(base, i64::from(place.offset) - ARENA_ADDRESS as i64);
-        let within = self.add(index, -(allowed.start as i64));
-        let last = self.constant((allowed.len() - usize::from(place.size)) as u64);
-        let outside = self.builder.ins().icmp(IntCC::UnsignedGreaterThan, within, last);
-        self.fault_if(outside, fault);
-        let mask = self.constant(self.program.layout.mask() as u64);
-        let index = self.builder.ins().band(index, mask);
-        (index, self.builder.ins().iadd(self.arena, index))
-    }
-
-    fn writable(&mut self, place: Place) -> Value {
-        let allowed = self.program.layout.writable.clone();
-        if let Some(index) = self.constant_index(place, &allowed) {
-            self.highest_constant_store = self.highest_constant_store.max(index);
-            return self.add(self.arena, index as i64);
-        }
-        let (index, pointer) = self.checked(place, allowed, FaultKind::Store);
-        self.note_store(index);
-        pointer
-    }
-
-    fn note_store(&mut self, index: Value) {
-        let highest = self.builder.use_var(self.highest_store);
-        let highest = self.builder.ins().umax(highest, index);
-        self.builder.def_var(self.highest_store, highest);
-    }
-
-    /// Replaces the value at `place` with `new` of it and register `src`, and returns the old one.
-    fn update(
-        &mut self,
-        place: Place,
-        src: u8,
-        new: impl FnOnce(&mut Self, Value, Value) -> Value,
-    ) -> Value {
-        let (pointer, width) = (self.writable(place), integer(place.size));
-        let old = self.builder.ins().load(width, ACCESS, pointer, 0);
-        let value = self.narrow(Operand::Register(src), width);
-        let new = new(self, old, value);
-        self.builder.ins().store(ACCESS, new, pointer, 0);
-        old
-    }
-
     fn block_at(&mut self, pc: usize) -> Block {
         *self.blocks.entry(pc).or_insert_with(|| self.builder.create_block())
     }
@@ -357,19 +307,23 @@ impl<'a> Translator<'a> {
         self.builder.ins().jump(self.leave, &[result.into(), ending.into()]);
     }
 
+    fn fault(&mut self, kind: FaultKind) {
+        let result = self.constant(0);
+        self.end(result, kind as u8);
+    }
+
     fn fault_if(&mut self, condition: Value, kind: FaultKind) {
         let (fault, next) = (self.builder.create_block(), self.builder.create_block());
         self.builder.set_cold_block(fault);
         self.builder.ins().brif(condition, fault, &[], next, &[]);
         self.continue_in(fault);
-        let result = self.constant(0);
-        self.end(result, kind as u8);
+        self.fault(kind);
         self.continue_in(next);
     }
 
-    fn charge_fuel(&mut self, cost: usize) {
+    fn charge_fuel(&mut self, cost: Value) {
         let fuel = self.builder.use_var(self.fuel);
-        let fuel = self.add(fuel, -(cost as i64));
+        let fuel = self.builder.ins().isub(fuel, cost);
         self.builder.def_var(self.fuel, fuel);
         let zero = self.constant(0);
         let exhausted = self.builder.ins().icmp(IntCC::SignedLessThan, fuel, zero);
@@ -378,7 +332,8 @@ impl<'a> Translator<'a> {
 
     fn jump(&mut self, target: usize) {
         if target <= self.pc {
-            self.charge_fuel(self.pc + 1 - target);
+            let cost = self.constant((self.pc + 1 - target) as u64);
+            self.charge_fuel(cost);
         }
         let block = self.block_at(target);
         self.builder.ins().jump(block, &[]);
@@ -391,7 +346,8 @@ impl<'a> Translator<'a> {
     }
 
     fn call(&mut self, callee: &Routine) {
-        self.charge_fuel(callee.code.len());
+        let cost = self.constant(callee.code.len() as u64);
+        self.charge_fuel(cost);
         let back = self.builder.create_block();
         let returns = self.returns.entry(callee.code.start).or_default();
         let number = returns.len() as u64;
