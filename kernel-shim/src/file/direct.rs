@@ -1,9 +1,10 @@
-//! A leased file's table, and the rule that no byte is both in the page cache and served by address.
+//! A leased file's table, and the rule that keeps it coherent with the page cache: a byte that is
+//! served by address is never dirty there, and from the device's first write is not there at all.
 //!
 //! The shim's own writes either use `O_DIRECT` and then map what they wrote, or first withhold
-//! their range from the device. A withheld range is relayed until it is restored:
-//! written back, dropped from the cache and mapped. So a run of small appends costs no more than
-//! the kernel's own, and the rest of the file stays direct.
+//! their range from the device. A withheld range is relayed until it is restored: written back and
+//! mapped. So a run of small appends costs no more than the kernel's own, and the rest of the file
+//! stays direct.
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
@@ -30,6 +31,18 @@ const RESTORE_MISSES: u32 = 8;
 /// How long to wait for someone's readahead to land, so that its stale pages can be dropped.
 const EVICT_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// What the page cache holds of the bytes that are not withheld.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Cache {
+    /// Clean pages that match their blocks, since the device has not written.
+    Clean,
+    /// The same, but a pipe or readahead kept some from being dropped. Writes are buffered until
+    /// their range is restored.
+    InUse,
+    /// Nothing, so the device may write. Only a descriptor of access mode 3 can read pages in.
+    Dropped,
+}
+
 /// The state of a file on the direct route.
 #[derive(Debug)]
 pub struct Direct {
@@ -39,8 +52,7 @@ pub struct Direct {
     pub size: u64,
     /// The alignment that `O_DIRECT` needs of memory.
     pub memory_align: usize,
-    /// Whether the device may have written since the lease was taken.
-    ever_writable: bool,
+    cache: Cache,
     /// The mtime that we last set, unless the file system has set another since.
     stamped: Option<(i64, u64)>,
     changed_at: Instant,
@@ -58,7 +70,7 @@ impl Direct {
             size: 0,
             // Asked under the lease and the mark, so that a later `chmod` or `chown` is reported.
             memory_align: file.volume.check_file(fd)? as usize,
-            ever_writable: false,
+            cache: Cache::Clean,
             stamped: None,
             changed_at: Instant::now(),
             misses: 0,
@@ -90,7 +102,7 @@ impl Direct {
 
     /// Whether [`withdraw`](Self::withdraw) waits for neither a disk nor the journal.
     pub fn withdraws_at_once(&self, file: &OwnedFile) -> bool {
-        !self.ever_writable && file.volume.is_in_memory()
+        self.cache != Cache::Dropped && file.volume.is_in_memory()
     }
 
     fn publish(&self, file: &OwnedFile) {
@@ -100,16 +112,23 @@ impl Direct {
     /// Drops pages that a descriptor which does not stop the lease has read into the cache, from
     /// the part of `range` that the device has been serving.
     fn drop_stale(&self, fd: BorrowedFd<'_>, range: Range<u64>) {
+        if self.cache == Cache::Dropped {
+            for part in self.served(range) {
+                // A page that is still there at the timeout was read after the device's last write.
+                let _ = page_cache::evict(fd, &part, EVICT_TIMEOUT);
+            }
+        }
+    }
+
+    /// The parts of `range` that are not withheld.
+    fn served(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
         let Range { start, end } = self.table.withheld;
         let parts = if start < end {
             [range.start..start.min(range.end), end.max(range.start)..range.end]
         } else {
             [range, 0..0]
         };
-        for part in parts.iter().filter(|part| self.ever_writable && !part.is_empty()) {
-            // A page that is still there at the timeout was read after the device's last write.
-            let _ = page_cache::evict(fd, part, EVICT_TIMEOUT);
-        }
+        parts.into_iter().filter(|part| !part.is_empty())
     }
 
     pub fn withholds_nothing(&self) -> bool {
@@ -130,8 +149,11 @@ impl Direct {
 
     /// Takes from the device whatever the kernel may cache, move or free while it works on `range`.
     pub fn withhold(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>, range: &Range<u64>) {
+        // A cached folio may start before the range, and XFS may move all its blocks at writeback.
+        let moves_folios = file.volume.reflink && self.cache != Cache::Dropped;
+        let unit = if moves_folios { LARGEST_FOLIO } else { file.volume.unit };
         // Going past the end of a file zeroes the rest of its last block, in the cache.
-        let start = range.start.min(self.size) / file.volume.unit * file.volume.unit;
+        let start = range.start.min(self.size) / unit * unit;
         let end = range
             .end
             .checked_next_multiple_of(LARGEST_FOLIO)
@@ -157,6 +179,9 @@ impl Direct {
     pub fn restore(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) -> Result<(), Reason> {
         self.map(file, fd, self.table.withheld.clone())?;
         (self.table.withheld, self.misses) = (0..0, 0);
+        if self.cache == Cache::InUse {
+            self.cache = Cache::Clean;
+        }
         self.publish(file);
         Ok(())
     }
@@ -173,7 +198,7 @@ impl Direct {
         Ok(())
     }
 
-    /// Empties the cache of `range`, and reads its extents into the unpublished table.
+    /// Writes `range` back, and reads its extents into the unpublished table.
     fn map(
         &mut self,
         file: &OwnedFile,
@@ -181,12 +206,12 @@ impl Direct {
         range: Range<u64>,
     ) -> Result<(), Reason> {
         let failed = |errno: Errno| Step::WriteBack.failed(errno);
-        if page_cache::unwritten_bytes(fd, &range).map_err(failed)? > 0 {
-            page_cache::write_back(fd, &range)
-                .inspect_err(|errno| file.shared.note_failure(*errno))
-                .map_err(failed)?;
-        }
-        if !page_cache::evict(fd, &range, Duration::ZERO).map_err(failed)? {
+        page_cache::write_back(fd, &range)
+            .inspect_err(|errno| file.shared.note_failure(*errno))
+            .map_err(failed)?;
+        if self.cache == Cache::Dropped
+            && !page_cache::evict(fd, &range, Duration::ZERO).map_err(failed)?
+        {
             return Err(Reason::Cached);
         }
         self.size = fstat(fd).map_err(failed)?.st_size as u64;
@@ -200,17 +225,39 @@ impl Direct {
         Ok(())
     }
 
-    /// Lets the device write, unless the kernel would strip privileges from the file for it. The
-    /// caller has just set mtime.
+    /// Whether [`allow_writes`](Self::allow_writes) is all that keeps the device from writing `range`.
+    pub fn awaits_permission(&self, range: Range<u64>) -> bool {
+        let writable = || Table { writable: true, ..self.table.clone() };
+        !self.table.writable
+            && !self.has_pages_in_use()
+            && writable().translate(range, true, |_| {}).is_some()
+    }
+
+    pub fn has_pages_in_use(&self) -> bool {
+        self.cache == Cache::InUse
+    }
+
+    pub fn has_dropped_cache(&self) -> bool {
+        self.cache == Cache::Dropped
+    }
+
+    /// Lets the device write, unless the file is privileged or some of its pages cannot be dropped.
+    /// The caller has just set mtime.
     pub fn allow_writes(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) -> Result<(), Errno> {
-        let privileged = Mode::from_raw_mode(fstat(fd)?.st_mode)
-            .intersects(Mode::SUID | Mode::SGID)
-            || rustix::fs::fgetxattr(fd, "security.capability", &mut [0u8; 0][..]).is_ok();
-        if !privileged {
-            self.note_stamp(file, fd);
-            (self.table.writable, self.ever_writable) = (true, true);
-            self.publish(file);
+        if is_privileged(fd)? {
+            return Ok(());
         }
+        if self.cache != Cache::Dropped {
+            for part in self.served(WHOLE) {
+                if !page_cache::evict(fd, &part, Duration::ZERO)? {
+                    self.cache = Cache::InUse;
+                    return Ok(());
+                }
+            }
+        }
+        self.note_stamp(file, fd);
+        (self.table.writable, self.cache) = (true, Cache::Dropped);
+        self.publish(file);
         Ok(())
     }
 
@@ -240,6 +287,12 @@ impl Direct {
         file.shared.note_stamp();
         self.stamped = mtime(fd).ok();
     }
+}
+
+/// Whether a write may make the kernel strip a setuid bit or capabilities from the file.
+pub fn is_privileged(fd: BorrowedFd<'_>) -> Result<bool, Errno> {
+    Ok(Mode::from_raw_mode(fstat(fd)?.st_mode).intersects(Mode::SUID | Mode::SGID)
+        || rustix::fs::fgetxattr(fd, "security.capability", &mut [0u8; 0][..]).is_ok())
 }
 
 fn mtime(fd: BorrowedFd<'_>) -> Result<(i64, u64), Errno> {

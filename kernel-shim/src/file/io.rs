@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use byway_nvme::control::Step;
 use byway_nvme::memory::{SharedMemory, View};
@@ -14,7 +15,7 @@ use rustix::fs::FallocateFlags;
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
 use super::changes::Exclusive;
-use super::direct::{Direct, RESTORE_AFTER};
+use super::direct::{Direct, RESTORE_AFTER, WHOLE, is_privileged};
 use super::{Locked, MTIME_NOW, OwnedFile};
 use crate::credentials::Credentials;
 use crate::page_cache;
@@ -189,7 +190,7 @@ impl ClientFile {
                     return Ok(self.restore((open, exclusive)));
                 }
             } else {
-                if !direct.table.writable && self.file.volume.takes_writes() {
+                if direct.awaits_permission(range.clone()) && self.file.volume.takes_writes() {
                     self.allow_writes(&mut open)?;
                 }
                 let table = open.route.as_ref().map(|direct| &direct.table);
@@ -203,7 +204,19 @@ impl ClientFile {
 
     /// As with a shared mapping, the first write sets mtime, so that it moves even if we then die.
     fn allow_writes(&self, open: &mut Locked<'_>) -> Result<()> {
-        open.unlocked(|fd| self.while_alive(|| rustix::fs::futimens(fd, &MTIME_NOW)))?;
+        if is_privileged(open.fd.as_fd())? {
+            return Ok(());
+        }
+        let is_cached = open.route.as_ref().is_ok_and(|direct| !direct.has_dropped_cache());
+        open.unlocked(|fd| {
+            self.while_alive(|| {
+                // Dropping many pages takes long, so only the check is left for under the lock.
+                if is_cached {
+                    page_cache::evict(fd, &WHOLE, Duration::ZERO)?;
+                }
+                rustix::fs::futimens(fd, &MTIME_NOW)
+            })
+        })?;
         let open = &mut **open;
         open.route.as_mut().map_or(Ok(()), |it| it.allow_writes(&self.file, open.fd.as_fd()))
     }
@@ -270,6 +283,7 @@ impl ClientFile {
             },
         );
         fits && !range.is_empty()
+            && !direct.has_pages_in_use()
             && (range.start | range.end).is_multiple_of(unit)
             && (range.end <= direct.size || direct.size.is_multiple_of(unit))
             && data.as_ptr().addr().is_multiple_of(direct.memory_align)

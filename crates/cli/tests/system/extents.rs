@@ -1,5 +1,7 @@
 //! Layouts in which a file's extents mislead.
 
+mod page_cache;
+
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -24,8 +26,8 @@ tests![
     dedupe_through_an_ioctl_descriptor_harms_no_other_file,
     readahead_through_an_ioctl_descriptor_leaves_nothing_stale(ext4),
     readahead_through_an_ioctl_descriptor_leaves_nothing_stale(xfs),
-    pages_in_a_pipe_keep_the_kernel_route(ext4),
-    pages_in_a_pipe_keep_the_kernel_route(xfs),
+    pages_in_a_pipe_keep_writes_relayed(ext4),
+    pages_in_a_pipe_keep_writes_relayed(xfs),
     readahead_in_flight_reverts_no_write,
     only_the_files_own_bytes_are_touched(partition),
     only_the_files_own_bytes_are_touched(partition_on_disk),
@@ -195,16 +197,19 @@ fn overwrite_then_poke(file: &byway::File, path: &Path, seed: u64) -> Result<()>
     same(&stored(path)?, &model)
 }
 
-fn pages_in_a_pipe_keep_the_kernel_route(spec: Spec) -> Result<()> {
+fn pages_in_a_pipe_keep_writes_relayed(spec: Spec) -> Result<()> {
     let rig = Rig::on(spec)?;
     let path = rig.volume.file("file", &bytes(0, 16 * BLOCK))?;
     let (reader, writer) = pipe()?;
     splice(File::open(&path)?, None, &writer, None, 8192, SpliceFlags::empty())?;
-    let file = rig.open(&path)?;
-    ensure!(file.route() == byway::Route::Kernel(byway::Reason::Cached), "{}", file.route());
+    let file = rig.direct(&path)?;
+    same(&rig.directly(|| Ok(contents(&file)?))?, &bytes(0, 16 * BLOCK))?;
+    let write = || Ok(file.write_all_at(&bytes(1, BLOCK), 8 * BLOCK)?);
+    ensure!(rig.directly(write).is_err(), "the device wrote beside cached pages");
+    rig.directly(|| Ok(file.read_exact_at(&mut [0; 100], 0)?))?;
     overwrite_then_poke(&file, &path, 1)?;
     drop((reader, writer));
-    await_direct(&file)?;
+    eventually("writes are direct", || Ok(rig.directly(write).is_ok()))?;
     overwrite_then_poke(&file, &path, 2)
 }
 
