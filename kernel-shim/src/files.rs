@@ -76,10 +76,6 @@ impl Files {
         self.watchdog.set_armed(!by_inode.is_empty());
     }
 
-    pub fn get(&self, inode: Inode) -> Option<Arc<OwnedFile>> {
-        self.by_inode.lock().get(&inode).cloned()
-    }
-
     pub fn on_device(&self, device: u64) -> Vec<Arc<OwnedFile>> {
         self.by_inode.lock().values().filter(|file| file.inode.device == device).cloned().collect()
     }

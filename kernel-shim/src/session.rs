@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, mpsc};
 
 use byway_iommu_model::{Access, Pasid};
-use byway_nvme::control::{self, Reply, Request, Route, Step};
+use byway_nvme::control::{self, Reply, Request, Route, ServedVolume, Step};
 use byway_nvme::descriptor::reopen;
 use byway_nvme::disk::Source;
 use byway_nvme::vendor::{Handle, WindowId};
@@ -190,9 +190,16 @@ impl Session {
     fn answer(&self, shared: &Arc<Shared>, request: Request, fds: &[OwnedFd]) -> Answer {
         let reply = match request {
             Request::Hello(_) => {
-                let devices = shared.dirs.iter().map(|dir| dir.volume.device).collect();
+                let volumes = shared
+                    .dirs
+                    .iter()
+                    .map(|dir| ServedVolume {
+                        device: dir.volume.device,
+                        is_in_memory: dir.volume.is_in_memory(),
+                    })
+                    .collect();
                 let losses = shared.files.losses.as_fd().try_clone_to_owned()?;
-                return Ok((Reply::Welcome { devices }, vec![losses]));
+                return Ok((Reply::Welcome { volumes }, vec![losses]));
             }
             Request::Controller => {
                 return Ok((Reply::Done, self.start_controller(shared)?));
@@ -243,11 +250,6 @@ impl Session {
             }
             Request::Disk { source, shape } => {
                 self.attach_disk(shared, source, shape, fds).map(|()| Reply::Done)?
-            }
-            Request::IsShared { has_window } => {
-                let inode = admit::identify(first(fds)?, "")?.1;
-                let file = shared.files.get(inode);
-                Reply::Shared(file.is_some_and(|file| !has_window || file.is_shared()))
             }
             Request::Status => Reply::Status(status::report(shared, &self.viewer())),
             Request::Pause { dir, paused } => self.pause(shared, &dir, paused)?,

@@ -112,7 +112,7 @@ fn client(args: &[OsString]) -> Result<()> {
     }
     let user = rustix::process::geteuid().as_raw();
     let runtime = if socket.is_empty() { Runtime::local() } else { Runtime::connect(socket)? };
-    let file = runtime.options().read(true).write(true).open(path)?;
+    let file = runtime.options().read(true).write(true).prefer_direct(true).open(path)?;
     let offsets = || (0..RECORDS).map(|number| number * RECORD as u64);
     let mut record = [0; RECORD];
     for step in child::ready() {

@@ -32,6 +32,11 @@ impl SharedQueue {
     }
 }
 
+/// The file's handle in the daemon, if it is served. It then stays with the daemon.
+pub(crate) fn window(file: &byway::File) -> Option<byway_nvme::vendor::Handle> {
+    Some(file.as_ref().lend().ok()??.key.handle())
+}
+
 /// A file or block device as a disk.
 pub struct Store {
     file: Arc<byway::File>,
@@ -58,7 +63,7 @@ impl Store {
 
     /// Has a batch's requests run side by side, if the daemon serves the file.
     pub(crate) fn batched(self, queue: &SharedQueue) -> Self {
-        Self { queue: self.file.window().map(|_| queue.clone()), ..self }
+        Self { queue: window(&self.file).map(|_| queue.clone()), ..self }
     }
 
     /// Serves up to [`DEPTH`] requests. Any that the queue cannot take whole is served by itself.

@@ -75,12 +75,6 @@ pub enum Request {
     },
     /// Something about a routed disk.
     Routing(crate::notify::Routing),
-    /// Carries any descriptor of a file, and asks whether anyone else is known to have it open. Answered
-    /// by [`Reply::Shared`].
-    IsShared {
-        /// Whether one of the file's windows is the asker's own.
-        has_window: bool,
-    },
 }
 
 /// What the shim answers.
@@ -95,8 +89,8 @@ pub enum Reply {
     },
     /// The client is admitted. Carries the descriptor of the [`Losses`](crate::losses::Losses).
     Welcome {
-        /// The `st_dev` of each served volume.
-        devices: Vec<u64>,
+        /// The volumes that are served.
+        volumes: Vec<ServedVolume>,
     },
     /// The request succeeded.
     Done,
@@ -106,8 +100,15 @@ pub enum Reply {
     Route(Route),
     /// The daemon's state.
     Status(Status),
-    /// Whether the file is shared.
-    Shared(bool),
+}
+
+/// What a client needs to know of a volume before it offers a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServedVolume {
+    /// Its `st_dev`.
+    pub device: u64,
+    /// Whether its medium is RAM.
+    pub is_in_memory: bool,
 }
 
 /// The daemon's state. Only root, on the main socket, sees other tenants' clients and files.

@@ -7,7 +7,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
-use byway::interpose::{Control, Lane, Window};
+use crate::link::{Control, Lane, Window};
 
 use crate::policy::{self, Sampler, Transfer};
 use crate::process::{self, exclusive};

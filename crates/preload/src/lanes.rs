@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
-use byway::interpose::{Lane, Link};
+use crate::link::{Lane, Link};
 
 use crate::policy::Sampler;
 

@@ -19,6 +19,7 @@ mod calls;
 mod descriptors;
 mod exports;
 mod lanes;
+mod link;
 mod moves;
 mod policy;
 mod process;

@@ -6,9 +6,9 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use byway::interpose::Link;
-use byway::{Reason, Route};
+use crate::link::Link;
 use byway_nvme::descriptor::{self, proc_path};
+use byway_route::{Reason, Route};
 use rustix::fs::{AtFlags, FileType, OFlags, SeekFrom, StatxFlags};
 use rustix::io::FdFlags;
 
@@ -168,7 +168,7 @@ pub fn move_file(process: &mut Process, facts: &Facts, cause: &'static Slot) {
 
 fn failed(error: impl Into<io::Error>) -> Reason {
     // The kind's text is fixed, where `strerror` might load a locale.
-    byway::Step::Attach.failed(error.into().kind()).into()
+    byway_route::Step::Attach.failed(error.into().kind()).into()
 }
 
 fn move_one(

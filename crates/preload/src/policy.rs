@@ -315,8 +315,10 @@ pub fn give_up(fd: RawFd, slot: &'static Slot) {
     let refill = process::exclusive(|process| {
         let link = process.link.as_ref().filter(|_| slot.state() == State::Moved)?;
         let reason = match link.route(slot.window()) {
-            byway::Route::Direct => "it was tried, and was slower than through the kernel".into(),
-            byway::Route::Kernel(reason) => reason.to_string(),
+            byway_route::Route::Direct => {
+                "it was tried, and was slower than through the kernel".into()
+            }
+            byway_route::Route::Kernel(reason) => reason.to_string(),
         };
         moves::bring_back_file(process, slot.identity()?, &reason);
         let same_file = table::all().filter(|(_, other)| other.identity() == slot.identity());

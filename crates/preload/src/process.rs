@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use byway::interpose::{self, Link};
+use crate::link::Link;
 use byway_preload_setup::{Ledger, Settings, VARIABLE};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Resource, getpid, getrlimit};
@@ -69,7 +69,7 @@ impl Process {
         if self.link.is_none() {
             // The first call looks for the vDSO, and may allocate.
             rustix::thread::sched_getcpu();
-            interpose::place_descriptors(place);
+            byway_client::place_descriptors(place);
             self.link = Some(Link::connect(settings().socket.as_ref())?);
         }
         Ok(())

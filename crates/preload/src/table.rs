@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
-use byway::interpose::Window;
+use crate::link::Window;
 use byway_preload_setup::Account;
 
 use crate::policy::Usage;
@@ -102,7 +102,7 @@ impl Slot {
 
     #[inline]
     pub fn window(&self) -> Window {
-        Window(self.window.load(Relaxed))
+        byway_client::WindowKey(self.window.load(Relaxed))
     }
 
     pub fn set_window(&self, window: Window) {

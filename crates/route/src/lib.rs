@@ -1,4 +1,4 @@
-//! The routes that a file's I/O can take, and the reasons for each.
+//! The routes that a file's I/O can take, the reasons for each, and the policy that chooses.
 //!
 //! | Route | Who does the I/O |
 //! |---|---|
@@ -7,7 +7,9 @@
 //! | relayed | The daemon, by system calls, for a command that the device cannot serve |
 
 mod cause;
+mod policy;
 mod route;
 
 pub use cause::{Cause, Step};
+pub use policy::{Decision, Facts, Kind, Operation, Policy, Sample};
 pub use route::{Process, Reason, Route};

@@ -70,6 +70,15 @@ pub enum Reason {
     /// The daemon is writing the file back, or a change to it has stalled. Ask again later.
     #[error("the daemon is waiting for the file's volume")]
     Busy,
+    /// The cost model finds that the direct route would not pay, as the file is being used.
+    #[error(
+        "the page cache is as fast for this use; steady overwrites in RAM, a Queue, a chain, \
+         O_DIRECT or prefer_direct would make it direct"
+    )]
+    NoGain,
+    /// The file came back from the daemon for this reason, and its use will offer it again.
+    #[error("at the last try, {0}")]
+    Postponed(Box<Reason>),
     /// The operator has paused the volume.
     #[error("the volume is paused")]
     Paused,

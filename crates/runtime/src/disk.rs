@@ -16,21 +16,20 @@
 //! ```
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use byway_nvme::control::Request;
+use byway_client::RECONNECT_AFTER;
 pub use byway_nvme::disk::Shape;
+use byway_nvme::socket::SocketName;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
-use crate::runtime::RETRY;
 
 /// A disk's vfio-user socket, which is removed on drop.
 #[derive(Debug)]
 pub struct Listener {
+    _name: SocketName,
     socket: UnixListener,
-    path: PathBuf,
 }
 
 impl Listener {
@@ -38,7 +37,7 @@ impl Listener {
     /// A socket that a dead process left there is replaced, and nothing else is.
     pub fn bind(path: impl AsRef<Path>, mode: u32) -> io::Result<Self> {
         let socket = byway_nvme::socket::listen(path.as_ref(), mode)?;
-        Ok(Self { socket, path: std::path::absolute(path)? })
+        Ok(Self { _name: SocketName::new(&std::path::absolute(path)?)?, socket })
     }
 
     /// Gives each connection to `attach`, until `stop` is readable.
@@ -50,7 +49,7 @@ impl Listener {
         stop: BorrowedFd<'_>,
         mut attach: impl FnMut(&UnixStream) -> io::Result<()>,
     ) -> io::Result<()> {
-        let retry = Timespec::try_from(RETRY).map_err(io::Error::other)?;
+        let retry = Timespec::try_from(RECONNECT_AFTER).map_err(io::Error::other)?;
         let mut waiting: Option<UnixStream> = None;
         loop {
             let other = match &waiting {
@@ -70,25 +69,5 @@ impl Listener {
                 waiting = Some(host);
             }
         }
-    }
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.path);
-    }
-}
-
-/// For `byway-functions`.
-#[doc(hidden)]
-impl crate::Runtime {
-    /// Sends a request on this runtime's connection, and returns the descriptors of the reply.
-    pub fn control(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> io::Result<Vec<OwnedFd>> {
-        Ok(self.session(true).ok_or(io::ErrorKind::NotConnected)?.call(request, fds)?.1)
-    }
-
-    /// Returns when `event` is readable or the present connection has ended.
-    pub fn await_disconnection(&self, event: BorrowedFd<'_>) {
-        self.session(false).map(|session| session.wait(Some(event), None));
     }
 }

@@ -17,31 +17,22 @@
 //! # std::io::Result::Ok(())
 //! ```
 //!
-//! A [`File`] behaves as a [`std::fs::File`] does, on whichever [`Route`] it is. With no daemon,
-//! or outside the folders that the daemon serves, the library makes the system calls itself. A
+//! A [`File`] behaves as a [`std::fs::File`] does, on whichever [`Route`] it is. The library makes
+//! the system calls itself until the direct route would pay, and whenever no daemon serves the file. A
 //! [`Queue`] keeps many operations in flight, and copies nothing.
 
-mod blocking;
 pub mod chain;
-mod channel;
 pub mod disk;
 mod file;
-mod functions;
-pub mod interpose;
 mod options;
-mod patience;
 mod queue;
 mod runtime;
-mod session;
-mod sys;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 
-pub use byway_nvme::control::{
-    Cause, ClientStatus, FileStatus, Process, Reason, Route, Status, Step, TenantStatus,
-    VolumeStatus,
-};
+pub use byway_nvme::control::{ClientStatus, FileStatus, Status, TenantStatus, VolumeStatus};
 pub use byway_nvme::traffic::{Latency, Traffic};
+pub use byway_route::{Cause, Process, Reason, Route, Step};
 pub use file::File;
 pub use options::OpenOptions;
 pub use queue::{Completion, Queue};

@@ -1,19 +1,13 @@
-//! The process's link to the daemon, which outlives any one connection.
+//! Where files and queues come from.
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
+use byway_client::{Client, Preference, Urgency, unexpected};
 use byway_nvme::control::{self, Reply, Request, Status};
-use parking_lot::Mutex;
 
-use crate::blocking::Spares;
-use crate::session::{Session, unexpected};
 use crate::{File, OpenOptions, Queue};
-
-/// How long to do without a daemon before looking for it again.
-pub const RETRY: Duration = Duration::from_millis(100);
 
 /// Where [`Runtime::new`] looks for the daemon: `$BYWAY_SOCKET`, or else `/run/byway/byway.sock`.
 pub fn socket_path() -> PathBuf {
@@ -28,26 +22,18 @@ pub fn socket_path() -> PathBuf {
 /// If the daemon stops, files carry on through the kernel, and return to it when it is back. A
 /// forked child makes a connection of its own.
 #[derive(Clone, Debug)]
-pub struct Runtime(Arc<Inner>);
-
-#[derive(Debug)]
-struct Inner {
-    /// `None` for a runtime that never connects.
-    socket: Option<PathBuf>,
-    link: Mutex<Link>,
-    spares: Arc<Spares>,
+pub struct Runtime {
+    pub(crate) client: Arc<Client>,
+    /// The defaults for files, from the environment.
+    pub(crate) prefer_direct: bool,
+    pub(crate) require_direct: bool,
 }
 
-#[derive(Debug, Default)]
-struct Link {
-    session: Option<Arc<Session>>,
-    not_before: Option<Instant>,
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        // Threads that are still running keep their queues, and with them the socket.
-        self.link.get_mut().session.iter().for_each(|session| session.end());
+/// For Byway's own crates.
+#[doc(hidden)]
+impl AsRef<Client> for Runtime {
+    fn as_ref(&self) -> &Client {
+        &self.client
     }
 }
 
@@ -55,14 +41,14 @@ impl Runtime {
     /// Uses the daemon at [`socket_path`] whenever there is one, and the local route otherwise.
     pub fn new() -> io::Result<Self> {
         let runtime = Self::at(Some(std::path::absolute(socket_path())?));
-        runtime.session(true);
+        let _ = runtime.client.session(Urgency::Optional);
         Ok(runtime)
     }
 
     /// Uses the daemon at `socket`, and fails if it is not there now.
     pub fn connect(socket: impl AsRef<Path>) -> io::Result<Self> {
         let runtime = Self::at(Some(std::path::absolute(socket)?));
-        runtime.reach(&mut runtime.0.link.lock())?;
+        runtime.client.session(Urgency::Needed)?;
         Ok(runtime)
     }
 
@@ -72,12 +58,26 @@ impl Runtime {
     }
 
     fn at(socket: Option<PathBuf>) -> Self {
-        Self(Arc::new(Inner { socket, link: Mutex::default(), spares: Arc::default() }))
+        let is_set = |name| std::env::var_os(name).is_some_and(|it| !it.is_empty() && it != "0");
+        Self {
+            client: Client::new(socket),
+            prefer_direct: is_set("BYWAY_PREFER_DIRECT"),
+            require_direct: is_set("BYWAY_REQUIRE_DIRECT"),
+        }
+    }
+
+    /// For a file that is adopted, which cannot be refused.
+    pub(crate) fn preference(&self) -> Preference {
+        if self.prefer_direct || self.require_direct {
+            Preference::Direct
+        } else {
+            Preference::Faster
+        }
     }
 
     /// Whether a daemon is connected, or can be now.
     pub fn is_connected(&self) -> bool {
-        self.session(true).is_some()
+        self.client.session(Urgency::Needed).is_ok()
     }
 
     /// Options with which to open a file, as [`std::fs::File::options`].
@@ -128,35 +128,6 @@ impl Runtime {
     }
 
     fn ask(&self, request: &Request) -> io::Result<Reply> {
-        let session = self.reach(&mut self.0.link.lock())?;
-        Ok(session.call(request, &[])?.0)
-    }
-
-    pub(crate) fn can_connect(&self) -> bool {
-        self.0.socket.is_some()
-    }
-
-    pub(crate) fn spares(&self) -> &Arc<Spares> {
-        &self.0.spares
-    }
-
-    /// The live session. Unless `insist`, a daemon that was absent a moment ago is taken to be so still.
-    pub(crate) fn session(&self, insist: bool) -> Option<Arc<Session>> {
-        let mut link = self.0.link.lock();
-        let due = insist || link.not_before.is_none_or(|time| Instant::now() >= time);
-        due.then(|| self.reach(&mut link).ok())?
-    }
-
-    fn reach(&self, link: &mut Link) -> io::Result<Arc<Session>> {
-        link.session.take_if(|session| !session.is_alive() || session.has_closed());
-        if let Some(session) = &link.session {
-            return Ok(Arc::clone(session));
-        }
-        let (socket, start) =
-            (self.0.socket.as_ref().ok_or(io::ErrorKind::NotConnected)?, Instant::now());
-        let session = Session::connect(socket);
-        // A daemon that is slow to fail is asked less often.
-        link.not_before = session.is_err().then(|| Instant::now() + RETRY + 10 * start.elapsed());
-        Ok(Arc::clone(link.session.insert(Arc::new(session?))))
+        Ok(self.client.call(request, &[])?.0)
     }
 }

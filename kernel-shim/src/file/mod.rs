@@ -292,11 +292,6 @@ impl OwnedFile {
         self.files.forget(self.inode);
     }
 
-    /// Whether it has a second open, or anything keeps it off the direct route.
-    pub fn is_shared(&self) -> bool {
-        self.summary.lock().as_ref().is_some_and(|it| it.opens > 1 || !it.route.is_direct())
-    }
-
     /// Whether a change to it has stalled.
     pub fn is_stalled(&self) -> bool {
         self.changes.are_stalled()

@@ -56,7 +56,8 @@ pub fn direct_read() -> Result<String> {
         std::thread::sleep(Duration::from_millis(5));
     };
 
-    let (file, mut block) = (runtime.open(&path)?, [0; 4096]);
+    let (file, mut block) =
+        (runtime.options().read(true).prefer_direct(true).open(&path)?, [0; 4096]);
     let route = file.route();
     ensure!(route.is_direct(), "a file on a temporary volume is not direct: {route}");
     file.read_exact_at(&mut block, 4096)?;

@@ -75,7 +75,8 @@ impl Args {
         let (path, runtime) = (&self.file, self.daemon.connect()?);
         let is_regular = fs::metadata(path).map_or(true, |metadata| metadata.is_file());
         ensure!(is_regular, "{path:?} is not a regular file; make one with `byway disk create`");
-        let file = runtime.options().read(true).write(!self.read_only).open(path);
+        let file =
+            runtime.options().read(true).write(!self.read_only).prefer_direct(true).open(path);
         let file = file.map_err(|error| match error.kind() {
             ErrorKind::NotFound => {
                 anyhow!("there is no {path:?}; make it with `byway disk create`")

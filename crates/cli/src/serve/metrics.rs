@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use byway::Status;
 use byway_kernel_shim::Observer;
+use byway_nvme::socket::SocketName;
 use hyper::header::CONTENT_TYPE;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -54,7 +55,9 @@ impl Address {
 }
 
 /// Answers scrapes until the process ends. Dropping it removes its UNIX socket.
-pub struct Server(Option<PathBuf>);
+pub struct Server {
+    _name: Option<SocketName>,
+}
 
 enum Listener {
     Tcp(tokio::net::TcpListener),
@@ -71,13 +74,16 @@ impl Server {
                 let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
                 tracing::info!("metrics at http://{}/metrics", listener.local_addr()?);
                 listener.set_nonblocking(true)?;
-                (Listener::Tcp(listener.try_into()?), Self(None))
+                (Listener::Tcp(listener.try_into()?), Self { _name: None })
             }
             Address::Unix(path) => {
                 let listener = byway_nvme::socket::listen(&path, 0o666);
                 let listener = listener.with_context(|| format!("cannot listen on {path:?}"))?;
                 listener.set_nonblocking(true)?;
-                (Listener::Unix(listener.try_into()?), Self(Some(path)))
+                (
+                    Listener::Unix(listener.try_into()?),
+                    Self { _name: Some(SocketName::new(&path)?) },
+                )
             }
         };
         drop(entered);
@@ -94,14 +100,6 @@ impl Server {
         let thread = std::thread::Builder::new().name("byway-metrics".into());
         thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
         Ok(server)
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        if let Some(path) = &self.0 {
-            let _ = std::fs::remove_file(path);
-        }
     }
 }
 

@@ -11,7 +11,6 @@ mod disks;
 mod extents;
 mod faults;
 mod functions;
-mod growth;
 mod guest;
 mod isolation;
 mod leases;
@@ -20,6 +19,7 @@ mod limits;
 mod model;
 mod overhead;
 mod preload;
+mod routes;
 mod semantics;
 mod sharing;
 #[allow(dead_code, unused_imports, reason = "a toolbox: not every build uses every tool")]

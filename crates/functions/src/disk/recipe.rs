@@ -68,6 +68,7 @@ impl Files {
             let file = Arc::new(
                 self.runtime
                     .options()
+                    .prefer_direct(true)
                     .read(true)
                     .write(writable)
                     .custom_flags(exclusive)

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use byway::Runtime;
 use byway::disk::Shape;
+use byway_client::Urgency;
 use byway_nvme::control::{self, Request};
 use byway_nvme::memory::SharedMemory;
 use byway_nvme::notify::{Attach, NotifyQueues, Routing, SLOT_BYTES};
@@ -88,12 +89,14 @@ pub fn run_function(
     static STOP: AtomicBool = AtomicBool::new(false);
     let watched = runtime.clone();
     std::thread::spawn(move || {
-        watched.await_disconnection(supervisor.as_fd());
+        if let Ok(session) = watched.as_ref().session(Urgency::Optional) {
+            session.wait(Some(supervisor.as_fd()), None);
+        }
         STOP.store(true, Relaxed);
         _ = rustix::io::write(interrupt, &1u64.to_ne_bytes());
     });
     let mut stack = worker.run(&STOP);
-    runtime.control(&Request::Routing(Routing::Detach), &[])?;
+    runtime.as_ref().call(&Request::Routing(Routing::Detach), &[])?;
     stack.close()
 }
 
@@ -123,14 +126,14 @@ fn start(
     {
         return Err(refused("the disk's size has changed while it is served"));
     }
-    let files: Vec<_> = files.opened.iter().map(|file| file.window()).collect();
+    let files: Vec<_> = files.opened.iter().map(|file| crate::store::window(file)).collect();
     let routable = files.iter().map(Option::is_some).collect();
     let offer = Attach { token: launch.token, chunk_shift: chunk_shift(&*stack), files };
 
     let mut image = fs::File::from(memfd_create("byway-classifier", MemfdFlags::CLOEXEC)?);
     image.write_all(&launch.classifier.0)?;
     confine::confine()?;
-    let fds = runtime.control(&Request::Routing(Routing::Attach(offer)), &[image.as_fd()])?;
+    let fds = runtime.as_ref().call(&Request::Routing(Routing::Attach(offer)), &[image.as_fd()])?.1;
     let [memory, kick, interrupt] = fds.try_into().map_err(|_| rustix::io::Errno::MFILE)?;
     let queues = NotifyQueues::new(SharedMemory::map(memory, 0, NotifyQueues::BYTES)?.into());
     Ok((

@@ -102,7 +102,8 @@ impl Supervisor {
     pub fn attacher(&self, shape: Shape) -> impl Fn(&UnixStream) -> io::Result<()> + Send + use<> {
         let runtime = self.runtime.clone();
         move |host| match runtime
-            .control(&Request::Disk { source: Source::Routed, shape }, &[host.as_fd()])
+            .as_ref()
+            .call(&Request::Disk { source: Source::Routed, shape }, &[host.as_fd()])
         {
             // The daemon is down, has not been told of the disk yet, or still has the last host's commands.
             Err(error) if !matches!(error.kind(), ResourceBusy | InvalidInput | QuotaExceeded) => {
@@ -169,12 +170,16 @@ impl Supervisor {
     }
 
     fn create(&self) -> io::Result<()> {
-        self.runtime.control(&Request::Routing(Routing::Create(self.launch.token)), &[]).map(drop)
+        self.runtime
+            .as_ref()
+            .call(&Request::Routing(Routing::Create(self.launch.token)), &[])
+            .map(drop)
     }
 
     fn await_vacancy(&self) -> io::Result<()> {
         self.watcher
-            .control(&Request::Routing(Routing::AwaitVacancy(self.launch.token)), &[])
+            .as_ref()
+            .call(&Request::Routing(Routing::AwaitVacancy(self.launch.token)), &[])
             .map(drop)
     }
 

@@ -5,7 +5,7 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
-use byway::interpose::Control;
+use crate::link::Control;
 use libc::{iovec, off_t};
 
 use crate::calls::{self, Attempt, Buffers};

@@ -5,7 +5,7 @@
 
 use std::ffi::{c_int, c_long, c_void};
 
-use byway::interpose::Control;
+use crate::link::Control;
 use libc::timespec;
 
 use super::files::{self, Memory};

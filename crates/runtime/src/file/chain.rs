@@ -6,16 +6,15 @@ use std::os::unix::fs::FileExt;
 
 use byway_bpf_chains::chain::MAX_READ_BYTES;
 use byway_bpf_chains::{Request, RunChain};
+use byway_client::{BlockingQueue, Failure, functions};
 use byway_nvme::chain::{ABORTED, UNKNOWN_FUNCTION};
 use byway_nvme::memory::SharedMemory;
 use byway_nvme::spec::PAGE;
 use byway_nvme::vendor::Handle;
+use byway_route::{Kind, Operation};
 use rustix::fs::OFlags;
 
 use super::File;
-use crate::blocking::Blocking;
-use crate::channel::Failure;
-use crate::functions;
 
 /// The device loads a function when it first runs it, which takes some milliseconds.
 impl RunChain for File {
@@ -25,20 +24,23 @@ impl RunChain for File {
         if request.function.image().is_none() {
             return request.run_with(output, |buffer, offset| self.read_at(buffer, offset));
         }
-        self.run(
+        self.binding().ask_for_direct();
+        let served = self.binding().run(
+            Some(Operation::new(Kind::Chain, 0, 0)),
             &mut output,
             |output, queue, handle| on_device(queue, handle, request, output),
-            |output, file| match self.0.flags.contains(OFlags::DIRECT) {
+            |output, file| match self.binding().flags().contains(OFlags::DIRECT) {
                 true => in_whole_pages(file, request, output),
                 false => file.run_chain(request, output),
             },
-        )
+        );
+        served.result
     }
 }
 
 #[inline]
 fn on_device(
-    queue: &mut Blocking,
+    queue: &mut BlockingQueue,
     handle: Handle,
     request: Request<'_>,
     output: &mut [u8],

@@ -4,22 +4,13 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
-use byway_nvme::control::{Reason, Request, Route};
+use byway_nvme::control::Request;
 use byway_nvme::disk::{Shape, Source};
+use byway_route::{Reason, Route};
 
-use super::binding::Server;
-use super::{File, Kind};
+use super::File;
 
 impl File {
-    /// The file's window in the daemon, if it has one. For `byway-functions`.
-    #[doc(hidden)]
-    pub fn window(&self) -> Option<byway_nvme::vendor::Handle> {
-        let Kind::Bound(binding) = &self.0.kind else { return None };
-        self.keep_remote();
-        let Server::Remote(_, handle) = binding.server().ok()? else { return None };
-        Some(handle)
-    }
-
     /// Has the daemon serve this file as an NVMe controller to `host`, a vfio-user connection,
     /// until the host leaves, the file is closed or the daemon stops. See [`disk`](crate::disk).
     ///
@@ -28,19 +19,14 @@ impl File {
     /// [`NotConnected`](ErrorKind::NotConnected), and for a file that the daemon does not serve,
     /// [`Unsupported`](ErrorKind::Unsupported).
     pub fn attach_disk(&self, shape: Shape, host: &UnixStream) -> io::Result<()> {
-        self.keep_remote();
-        // This also brings the file back to a daemon that has been restarted.
-        let route = self.route();
-        if let Kind::Bound(binding) = &self.0.kind
-            && let Server::Remote(session, handle) = binding.server()?
-        {
-            let request = Request::Disk { source: Source::File(handle.window), shape };
-            return match session.call(&request, &[host.as_fd()]) {
-                Err(_) if !session.is_alive() => Err(ErrorKind::NotConnected.into()),
+        if let Some(window) = self.binding().lend()? {
+            let request = Request::Disk { source: Source::File(window.key.handle().window), shape };
+            return match window.session.call(&request, &[host.as_fd()]) {
+                Err(_) if !window.session.is_alive() => Err(ErrorKind::NotConnected.into()),
                 result => result.map(drop),
             };
         }
-        Err(match route {
+        Err(match self.route() {
             Route::Direct | Route::Kernel(Reason::NoDaemon) => {
                 io::Error::new(ErrorKind::NotConnected, Reason::NoDaemon)
             }

@@ -5,7 +5,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use byway_nvme::host::iova;
+use byway_client::fork::PrivateInChild;
 use byway_nvme::memory::{LINE, SharedMemory, Span, View};
 
 /// Equal buffers in one mapping.
@@ -16,6 +16,7 @@ pub struct Buffers {
     len: usize,
     stride: usize,
     lent: Box<[bool]>,
+    _private: PrivateInChild,
 }
 
 impl Buffers {
@@ -26,7 +27,8 @@ impl Buffers {
             "byway-buffers",
             (count * stride).max(1).next_multiple_of(rustix::param::page_size()),
         )?;
-        Ok(Self { memory: memory.into(), fd, len, stride, lent: vec![false; count].into() })
+        let (memory, lent) = (Span::from(memory), vec![false; count].into());
+        Ok(Self { _private: PrivateInChild::new(&memory), memory, fd, len, stride, lent })
     }
 
     /// The same bytes in memory of their own, with no buffer lent.
@@ -41,16 +43,9 @@ impl Buffers {
         self.len
     }
 
-    /// Gives a buffer to the device, and returns its IOVA.
-    #[inline]
-    pub fn lend(&mut self, slot: usize) -> u64 {
-        self.lent[slot] = true;
-        iova(&self.memory) + (slot * self.stride) as u64
-    }
-
     /// Gives a buffer to the device, and returns a view of it, whose address is its IOVA.
     #[inline]
-    pub fn lend_view(&mut self, slot: usize) -> View<'_> {
+    pub fn lend(&mut self, slot: usize) -> View<'_> {
         self.lent[slot] = true;
         self.memory.view().slice(slot * self.stride, self.len)
     }

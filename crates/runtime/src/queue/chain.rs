@@ -4,12 +4,12 @@ use std::io;
 
 use byway_bpf_chains::chain::Read;
 use byway_bpf_chains::{Function, Request, RunChain};
+use byway_client::{Failure, command, functions};
 use byway_nvme::spec::{self, Command};
 use byway_nvme::vendor::Handle;
 
 use super::{Completion, Op, Queue, Slot};
-use crate::channel::{self, Failure};
-use crate::{File, functions};
+use crate::File;
 
 /// A slot's latest chain, in full so that it can run again if the daemon goes.
 #[derive(Debug)]
@@ -58,7 +58,7 @@ impl Queue {
             Slot { op: Op::Chain, chain: Some(started), .. } => {
                 functions::outcome(completion, &started.function)
             }
-            _ => channel::outcome(completion),
+            _ => command::outcome(completion),
         }
     }
 
@@ -82,7 +82,7 @@ impl Queue {
             }
             started.loaded_in = channel.session.serial;
         }
-        let buffer = self.buffers.lend_view(index);
+        let buffer = self.buffers.lend(index);
         let command = functions::command(handle, started.request(), buffer, buffer.len());
         channel.push(&Command { cid: index as u16, ..command });
     }

@@ -4,21 +4,22 @@ mod buffers;
 mod chain;
 
 use std::collections::VecDeque;
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::io::{self, IoSlice, IoSliceMut};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use byway_client::fork::Owner;
+use byway_client::sample::Timer;
+use byway_client::{Channel, Control, Served, Session, Urgency, command};
 use byway_nvme::spec::{self, Command};
-use byway_nvme::vendor::{self, Handle, MAX_QUEUE_ENTRIES, MAX_TRANSFER};
+use byway_nvme::vendor::{Handle, MAX_QUEUE_ENTRIES, MAX_TRANSFER};
+use byway_route::{Kind, Operation};
 
 use self::buffers::Buffers;
-use crate::channel::{Channel, Failure};
-use crate::file::Server;
-use crate::session::Session;
-use crate::sys::Owner;
 use crate::{File, Runtime};
 
+/// How long a queue that the daemon has turned down does without.
+const REJOIN_AFTER: Duration = Duration::from_secs(2);
 /// How long polls may find nothing before one checks that the daemon is still there.
 const SILENCE: Duration = Duration::from_millis(5);
 
@@ -40,6 +41,18 @@ enum Op {
     Chain,
 }
 
+impl Op {
+    #[inline]
+    fn kind(self) -> Kind {
+        match self {
+            Self::Read => Kind::Read,
+            Self::Write => Kind::Write,
+            Self::SyncData => Kind::Sync,
+            Self::Chain => Kind::Chain,
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 struct Slot {
     busy: bool,
@@ -49,6 +62,7 @@ struct Slot {
     /// Kept after the operation, which spares the next on the same file a reference count.
     file: Option<File>,
     chain: Option<Box<chain::Started>>,
+    timer: Option<Timer>,
 }
 
 /// A fixed number of slots, each with a buffer that the device reads and writes in place.
@@ -70,6 +84,8 @@ struct Slot {
 /// # std::io::Result::Ok(())
 /// ```
 ///
+/// A file's first use in a queue asks for the direct route.
+///
 /// Operations run in any order, so a sync covers only writes that have completed. One on a file on
 /// the local route, or a write to a file opened to append or with `O_SYNC` or `O_DSYNC`, runs before
 /// the call that starts it returns. A queue may keep a file open until it has nothing in flight.
@@ -85,6 +101,8 @@ pub struct Queue {
     in_flight: usize,
     /// Polls in a row that found nothing, and when they were last timed.
     silence: (u32, Option<Instant>),
+    /// The session that last turned it down, and when.
+    refused: Option<(u32, Instant)>,
     owner: Owner,
     _runtime: Runtime,
 }
@@ -115,11 +133,12 @@ impl Queue {
             finished: VecDeque::with_capacity(depth),
             in_flight: 0,
             silence: (0, None),
+            refused: None,
             owner: Owner::this_process(),
             _runtime: runtime.clone(),
         };
-        match runtime.session(false).map(|session| queue.join(&session)) {
-            Some(Err(error)) if error.kind() == io::ErrorKind::QuotaExceeded => Err(error),
+        match runtime.client.session(Urgency::Optional).map(|session| queue.join(&session)) {
+            Ok(Err(error)) if error.kind() == io::ErrorKind::QuotaExceeded => Err(error),
             _ => Ok(queue),
         }
     }
@@ -173,7 +192,9 @@ impl Queue {
     #[inline]
     pub fn submit(&mut self) {
         self.notice_fork();
-        self.channel.iter_mut().for_each(Channel::submit);
+        if let Some(channel) = &mut self.channel {
+            channel.submit();
+        }
     }
 
     /// Takes a completion, if one is ready.
@@ -225,26 +246,28 @@ impl Queue {
             self.holding.push(index);
         }
         self.in_flight += 1;
-        let plain = !matches!(op, Op::Write) || file.writes_plainly();
-        let handle = match (&self.channel, file.peek()) {
-            (Some(channel), Some((serial, handle))) if channel.session.serial == serial => {
-                Some(handle)
+        let (binding, plain) = (file.binding(), !matches!(op, Op::Write) || file.writes_plainly());
+        let handle = match (&self.channel, binding.key()) {
+            (Some(channel), Some(key)) if channel.session.serial == key.serial() => {
+                Some(key.handle())
             }
             _ => self.follow(file),
         };
         if let (Some(channel), Some(handle), true) = (&mut self.channel, handle, plain) {
-            let opcode = match op {
-                Op::Read => vendor::READ_BYTES,
-                Op::Write => vendor::WRITE_BYTES,
-                Op::SyncData => vendor::SYNC,
+            let operation = Operation { kind: op.kind(), offset, len, depth: self.in_flight };
+            self.slots[index].timer = binding.timer(operation);
+            let command = match op {
+                Op::Read => command::read(handle, offset, self.buffers.lend(index).slice(0, len)),
+                Op::Write => command::write(handle, offset, self.buffers.lend(index).slice(0, len)),
+                Op::SyncData => {
+                    self.buffers.lend(index);
+                    Control::SyncData.encode(handle)
+                }
                 Op::Chain => {
                     self.send_chain(index, handle);
                     return Ok(());
                 }
             };
-            let command = handle
-                .command(opcode, offset, len as u64)
-                .with_buffer(self.buffers.lend(index), len as u32);
             channel.push(&Command { cid: index as u16, ..command });
         } else {
             let result = self.run_now(index);
@@ -254,16 +277,24 @@ impl Queue {
     }
 
     /// The file's handle on this queue's session, which changes to the file's if ours has ended.
-    #[cold]
+    #[inline(never)]
     fn follow(&mut self, file: &File) -> Option<Handle> {
-        let Server::Remote(session, handle) = file.server()? else { return None };
+        let binding = file.binding();
+        binding.ask_for_direct();
+        let window =
+            (!binding.stays_local()).then(|| binding.window(Urgency::Optional))?.ok()??;
+        let (session, handle) = (&window.session, window.key.handle());
+        let is_recent =
+            |(serial, at): (u32, Instant)| serial == session.serial && at.elapsed() < REJOIN_AFTER;
         match &self.channel {
             Some(channel) if channel.session.is_alive() => {
                 (channel.session.serial == session.serial).then_some(handle)
             }
+            _ if self.refused.is_some_and(is_recent) => None,
             _ => {
                 self.leave_session();
-                self.join(&session).ok().map(|()| handle)
+                self.refused = self.join(session).err().map(|_| (session.serial, Instant::now()));
+                self.refused.is_none().then_some(handle)
             }
         }
     }
@@ -276,15 +307,15 @@ impl Queue {
     }
 
     /// Runs a slot's operation as a blocking call, by whatever route its file is on now.
-    #[cold]
+    #[inline(never)]
     fn run_now(&mut self, index: usize) -> io::Result<usize> {
         let Slot { op, offset, len, file: Some(ref file), .. } = self.slots[index] else {
             unreachable!("a busy slot has a file")
         };
-        let buffer = &mut self.buffers.get_mut(index)[..len];
+        let (buffer, depth) = (&mut self.buffers.get_mut(index)[..len], Some(self.in_flight));
         match op {
-            Op::Read => file.read_at(buffer, offset),
-            Op::Write => file.write_at(buffer, offset),
+            Op::Read => file.read_at_depth(&mut [IoSliceMut::new(buffer)], offset, depth),
+            Op::Write => file.write_at_depth(&[IoSlice::new(buffer)], offset, depth),
             Op::SyncData => file.sync_data().map(|()| 0),
             Op::Chain => self.run_chain_now(index),
         }
@@ -302,22 +333,27 @@ impl Queue {
 
     #[inline(always)]
     fn complete(&mut self, completion: &spec::Completion) -> Completion {
-        let completion = self.interpret(usize::from(completion.cid), self.outcome(completion));
+        let completion = self.interpret(completion);
         self.release(completion)
     }
 
     #[inline(always)]
-    fn interpret(&mut self, index: usize, outcome: Result<usize, Failure>) -> Completion {
+    fn interpret(&mut self, completion: &spec::Completion) -> Completion {
+        let index = usize::from(completion.cid);
         self.buffers.take_back(index);
-        let result = match outcome {
-            Ok(len) => Ok(len),
-            Err(Failure::Io(error)) => Err(error),
-            Err(Failure::Gone) => return Completion { slot: index, result: self.run_now(index) },
+        let Some(result) = command::final_result(self.outcome(completion)) else {
+            return Completion { slot: index, result: self.run_now(index) };
         };
-        let result = match (self.slots[index].op, &self.slots[index].file) {
-            (Op::Write, Some(file)) => file.wrote(result),
-            (Op::SyncData, Some(file)) => file.synced(result.map(drop)).map(|()| 0),
-            _ => result,
+        let Slot { op, file: Some(file), timer, .. } = &self.slots[index] else {
+            unreachable!("a busy slot has a file")
+        };
+        if let Some(timer) = timer {
+            file.binding().record(timer.stop(self.in_flight, completion.was_relayed()), true);
+        }
+        let result = match op {
+            Op::Write => file.after_write(Served { result, was_remote: true }),
+            Op::SyncData => file.binding().after_sync(result.map(drop)).map(|()| 0),
+            Op::Read | Op::Chain => result,
         };
         Completion { slot: index, result }
     }
@@ -337,14 +373,17 @@ impl Queue {
     #[cold]
     fn leave_session(&mut self) {
         let Some(mut channel) = self.channel.take() else { return };
-        channel.session.wait(None, None);
+        if !self.buffers.lent_slots().is_empty() {
+            channel.session.wait(None, None);
+        }
         while let Some(completion) = channel.pop() {
-            let completion = self.interpret(usize::from(completion.cid), self.outcome(&completion));
+            let completion = self.interpret(&completion);
             self.finished.push_back(completion);
         }
         for index in self.buffers.lent_slots() {
-            let completion = self.interpret(index, Err(Failure::Gone));
-            self.finished.push_back(completion);
+            self.buffers.take_back(index);
+            let result = self.run_now(index);
+            self.finished.push_back(Completion { slot: index, result });
         }
     }
 
@@ -362,7 +401,8 @@ impl Queue {
         }
     }
 
-    /// A forked child gets buffers of its own. What was in flight is its parent's.
+    /// A forked child has a private copy of the buffers, and needs some that it can share.
+    /// What was in flight is its parent's.
     #[inline]
     fn notice_fork(&mut self) {
         if !self.owner.is_this_process() {

@@ -4,6 +4,8 @@ use std::io;
 
 use byway_bpf_chains::chain::SCRATCH_BYTES;
 use byway_bpf_chains::{Request, RunChain};
+use byway_client::command::final_result;
+use byway_client::{Urgency, functions};
 use byway_nvme::chain::UNKNOWN_FUNCTION;
 use byway_nvme::memory::View;
 use byway_nvme::spec::{Command, Completion};
@@ -11,9 +13,7 @@ use byway_nvme::vendor::Handle;
 
 use super::engine::{Engine, Exchange, Job};
 use super::slots::Output;
-use super::transfer::{Answer, Shared, answer};
-use crate::file::Server;
-use crate::functions;
+use super::transfer::{Answer, Shared};
 
 struct Chain<'a> {
     handle: Handle,
@@ -38,7 +38,7 @@ impl Exchange for Chain<'_> {
     fn finish(&mut self, completion: &Completion, buffer: Output<'_>) {
         self.is_unknown = completion.status() == UNKNOWN_FUNCTION;
         if !self.is_unknown {
-            self.answer = answer(functions::outcome(completion, self.request.function));
+            self.answer = final_result(functions::outcome(completion, self.request.function));
         }
         if let Some(Ok(len)) = self.answer {
             buffer.copy_to(&mut self.output[..len]);
@@ -71,8 +71,8 @@ impl Shared {
     async fn load(&self, request: Request<'_>) -> io::Result<()> {
         let function = request.function.clone();
         self.unblock(move |file| {
-            if let Some(Server::Remote(session, _)) = file.server() {
-                let _ = session.load(&function);
+            if let Ok(Some(window)) = file.binding().window(Urgency::Optional) {
+                let _ = window.session.load(&function);
             }
             Ok(())
         })

@@ -10,16 +10,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
+use byway_client::{Channel, Session, Urgency, Wait, Window};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::blocking::{DropElsewhere, unblock};
 use super::engine::{Engine, Link, State};
 use super::slots::{BYTES, DEPTH};
-use crate::channel::Channel;
-use crate::file::Server;
-use crate::patience::Wait;
-use crate::session::Session;
 
 /// Starts the driver of a new engine, for the session `serial` that `file` is on.
 pub fn spawn(engine: &Arc<Engine>, file: crate::File, serial: u32) {
@@ -48,14 +45,15 @@ struct Driver {
 
 impl Driver {
     async fn run(&mut self, file: DropElsewhere<crate::File>, serial: u32) -> io::Result<()> {
-        let (channel, memory) = unblock(move || match file.into_inner().server() {
-            Some(Server::Remote(session, _)) if session.serial == serial => {
-                let (channel, memory) = Channel::new(&session, DEPTH, BYTES)?;
-                Ok((DropElsewhere::new(channel), memory))
-            }
-            _ => Err(io::ErrorKind::NotConnected.into()),
-        })
-        .await?;
+        let (channel, memory) =
+            unblock(move || match file.into_inner().binding().window(Urgency::Optional)? {
+                Some(Window { session, .. }) if session.serial == serial => {
+                    let (channel, memory) = Channel::new(&session, DEPTH, BYTES)?;
+                    Ok((DropElsewhere::new(channel), memory))
+                }
+                _ => Err(io::ErrorKind::NotConnected.into()),
+            })
+            .await?;
         let session = Arc::clone(&channel.session);
         #[allow(deprecated, reason = "it is unsound only for a descriptor that is not owned")]
         let watch = |fd: OwnedFd| AsyncFd::with_interest(fd, Interest::READABLE);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
+use byway_client::Channel;
 use byway_nvme::memory::View;
 use byway_nvme::spec::{Command, Completion};
 use parking_lot::Mutex;
@@ -14,7 +15,6 @@ use tokio::task::coop;
 
 use super::driver;
 use super::slots::{Claim, Output, Progress, Slots};
-use crate::channel::Channel;
 
 /// Commands between doorbells while the device has others to work on.
 const BATCH: usize = 8;
@@ -177,6 +177,11 @@ impl Engine {
             )
         };
         let _ = ENGINES.try_with(|engines| engines.borrow_mut().retain_mut(|it| !is_spent(it)));
+    }
+
+    /// How many commands it has, with one that has just been collected.
+    pub fn depth(&self) -> usize {
+        self.0.lock().slots.in_use() + 1
     }
 
     /// Runs `jobs`, starting them in order. If the queue closes, some are left unfinished.

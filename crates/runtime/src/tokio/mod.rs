@@ -16,13 +16,14 @@
 //! ```
 //!
 //! Each thread that starts operations gets a queue, and a task that takes its completions. The
-//! runtime needs its I/O driver, as it does for sockets. What has to block, such as an open or any
-//! operation on the local route, runs on the blocking pool.
+//! runtime needs its I/O driver, as it does for sockets. What has to block, such as an open or a local
+//! operation that the page cache cannot answer at once, runs on the blocking pool.
 
 mod blocking;
 mod chain;
 mod driver;
 mod engine;
+mod local;
 mod slots;
 mod stream;
 mod transfer;
@@ -81,7 +82,7 @@ impl File {
     /// Reads at `offset`. It gives fewer bytes than `buf` holds only at the end of the file.
     #[inline]
     pub async fn read_at(&self, buf: &mut [u8], offset: u64) -> io::Result<usize> {
-        self.settled().await.read_at(buf, offset).await
+        self.after_background_write().await.read_at(buf, offset).await
     }
 
     /// Fills `buf` from `offset`, or fails with [`io::ErrorKind::UnexpectedEof`].
@@ -99,24 +100,24 @@ impl File {
     /// Reads into each buffer from its offset, many at a time, and returns what
     /// [`read_at`](Self::read_at) would have for each. This costs less than a future for each.
     pub async fn read_batch(&self, reads: &mut [(u64, &mut [u8])]) -> Vec<io::Result<usize>> {
-        self.settled().await.read_batch(reads).await
+        self.after_background_write().await.read_batch(reads).await
     }
 
     /// Runs a chain, as [`RunChain::run_chain`](crate::chain::RunChain::run_chain): writes its
     /// result to `output`, and returns the result's length.
     #[inline]
     pub async fn run_chain(&self, request: Request<'_>, output: &mut [u8]) -> io::Result<usize> {
-        self.settled().await.run_chain(request, output).await
+        self.after_background_write().await.run_chain(request, output).await
     }
 
     /// Writes at `offset`, and returns how many bytes were written.
     pub async fn write_at(&self, buf: &[u8], offset: u64) -> io::Result<usize> {
-        self.settled().await.write_at(buf, offset).await
+        self.after_background_write().await.write_at(buf, offset).await
     }
 
     /// Writes all of `buf` at `offset`.
     pub async fn write_all_at(&self, buf: &[u8], offset: u64) -> io::Result<()> {
-        self.settled().await.write_all_at(buf, offset).await
+        self.after_background_write().await.write_all_at(buf, offset).await
     }
 
     /// Makes the writes that have completed durable, as [`crate::File::sync_data`].
@@ -150,7 +151,7 @@ impl File {
         &self,
         action: impl FnOnce(&crate::File) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        self.settled().await.unblock(action).await
+        self.after_background_write().await.unblock(action).await
     }
 
     /// Flushes, and returns the blocking file at this one's position.
@@ -171,7 +172,7 @@ impl File {
 
     /// The file, once any write in the background has ended.
     #[inline]
-    async fn settled(&self) -> &Shared {
+    async fn after_background_write(&self) -> &Shared {
         if self.is_writing.load(Acquire) {
             Box::pin(async {
                 let mut stream = self.stream.lock().await;

@@ -79,7 +79,7 @@ pub struct Stream {
 impl Stream {
     pub fn new(file: Shared) -> Self {
         let mut blocking = file.blocking();
-        let is_positional = blocking.peek().is_some() && blocking.writes_plainly();
+        let is_positional = blocking.binding().is_movable() && blocking.writes_plainly();
         let position = is_positional.then(|| blocking.stream_position().ok()).flatten();
         let (busy, unread, failure, sought) = Default::default();
         Self { file, position, busy, unread, failure, sought }

@@ -146,6 +146,8 @@ fn supervise(name: &str, capture: bool) -> Result<Completion> {
     // No test may find a daemon that it did not start.
     command.env("BYWAY_SOCKET", scratch.path().join("no-daemon.sock"));
     command.env_remove("BYWAY_REQUIRE_DIRECT");
+    // Most tests are of the device. Those of the default open with `prefer_direct(false)`.
+    command.env("BYWAY_PREFER_DIRECT", "1");
     if capture {
         command.stdout(log.try_clone()?).stderr(log);
     }

@@ -1,62 +1,59 @@
-//! Each thread's own queue, through which a [`File`](crate::File)'s calls run one at a time.
+//! A queue on which one thread's call runs, through a buffer of the queue's own.
 
-use std::cell::RefCell;
 use std::io::{self, IoSlice, IoSliceMut};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Weak};
 
-use byway_nvme::host::iova;
 use byway_nvme::memory::{Span, View};
 use byway_nvme::spec::{Command, Completion, PAGE};
-use byway_nvme::vendor::{self, Handle};
-use parking_lot::Mutex;
+use byway_nvme::vendor::Handle;
 
-use crate::channel::{Channel, Failure, outcome};
-use crate::session::Session;
+use crate::command::{self, Failure, outcome};
+use crate::{Channel, Session};
 
-/// The size of a thread's buffer, and so of the largest write or append that is one command.
+/// The size of a queue's buffer, and so of the largest write or append that is one command.
 pub const BUFFER: usize = 1 << 20;
 /// A long read goes in pieces of this size, so that the device fills one while we empty another.
 const PIECE: usize = 64 << 10;
 const PIECES: usize = BUFFER / PIECE;
-/// Queues that ended threads leave for later ones.
-const MAX_SPARES: usize = 8;
 
 /// A queue with one buffer.
 #[derive(Debug)]
-pub struct Blocking {
+pub struct BlockingQueue {
     channel: Channel,
     buffer: Span,
     receipt: Span,
-    took_kernel_route: bool,
+    was_relayed: bool,
 }
 
-impl Blocking {
+impl BlockingQueue {
+    /// Makes one on `session`.
     pub fn new(session: &Arc<Session>) -> io::Result<Self> {
         let (channel, memory) = Channel::new(session, PIECES, BUFFER + PAGE)?;
         Ok(Self {
             channel,
             buffer: memory.slice(0, BUFFER),
             receipt: memory.slice(BUFFER, 8),
-            took_kernel_route: false,
+            was_relayed: false,
         })
     }
 
+    /// The session that it is on.
     #[inline]
-    pub fn is_alive(&self) -> bool {
-        self.channel.session.is_alive()
+    pub fn session(&self) -> &Session {
+        &self.channel.session
     }
 
-    /// Whether the last command to complete went through the file system.
+    /// Whether the last command to complete was relayed.
     #[inline]
-    pub fn took_kernel_route(&self) -> bool {
-        self.took_kernel_route
+    pub fn was_relayed(&self) -> bool {
+        self.was_relayed
     }
 
     #[inline]
     fn wait(&mut self) -> Result<Completion, Failure> {
         let completion = self.channel.wait().ok_or(Failure::Gone)?;
-        self.took_kernel_route = completion.took_kernel_route();
+        self.was_relayed = completion.was_relayed();
         Ok(completion)
     }
 
@@ -73,13 +70,6 @@ impl Blocking {
         outcome(&self.wait()?)
     }
 
-    #[inline]
-    fn transfer(&self, handle: Handle, opcode: u8, offset: u64, at: usize, len: usize) -> Command {
-        handle
-            .command(opcode, offset, len as u64)
-            .with_buffer(iova(&self.buffer) + at as u64, len as u32)
-    }
-
     /// Reads into `bufs`, which hold `len` bytes between them.
     #[inline]
     pub fn read(
@@ -92,7 +82,7 @@ impl Blocking {
         if len > PIECE {
             return self.read_pieces(handle, offset, bufs, len);
         }
-        let read = self.call(&self.transfer(handle, vendor::READ_BYTES, offset, 0, len))?;
+        let read = self.call(&command::read(handle, offset, self.buffer.view().slice(0, len)))?;
         scatter(self.buffer.view().slice(0, read), bufs, 0);
         Ok(read)
     }
@@ -110,13 +100,8 @@ impl Blocking {
         loop {
             while stop.is_none() && sent * PIECE < len && sent < taken + PIECES {
                 let (done, slot) = (sent * PIECE, sent % PIECES);
-                let command = self.transfer(
-                    handle,
-                    vendor::READ_BYTES,
-                    offset + done as u64,
-                    slot * PIECE,
-                    PIECE.min(len - done),
-                );
+                let buffer = self.buffer.view().slice(slot * PIECE, PIECE.min(len - done));
+                let command = command::read(handle, offset + done as u64, buffer);
                 self.channel.push(&Command { cid: slot as u16, ..command });
                 sent += 1;
             }
@@ -155,14 +140,9 @@ impl Blocking {
         let mut total = 0;
         loop {
             let piece = BUFFER.min(len - total);
-            gather(self.buffer.view().slice(0, piece), bufs, total);
-            let written = match self.call(&self.transfer(
-                handle,
-                vendor::WRITE_BYTES,
-                offset + total as u64,
-                0,
-                piece,
-            )) {
+            let buffer = self.buffer.view().slice(0, piece);
+            gather(buffer, bufs, total);
+            let written = match self.call(&command::write(handle, offset + total as u64, buffer)) {
                 Err(Failure::Io(_)) if total > 0 => 0,
                 written => written?,
             };
@@ -183,10 +163,8 @@ impl Blocking {
     ) -> Result<(usize, u64), Failure> {
         gather(self.buffer.view().slice(0, len), bufs, 0);
         self.receipt.view().double_word(0).store(0, SeqCst);
-        let result = self.call(&Command {
-            mptr: iova(&self.receipt),
-            ..self.transfer(handle, vendor::APPEND, 0, 0, len)
-        });
+        let buffer = self.buffer.view().slice(0, len);
+        let result = self.call(&command::append(handle, buffer, self.receipt.view()));
         match (result, self.receipt.view().double_word(0).load(SeqCst)) {
             (Ok(written), end) => Ok((written, end)),
             (Err(Failure::Gone), 1..) => Err(Failure::Io(io::Error::other(
@@ -217,68 +195,4 @@ fn gather(mut to: View<'_>, bufs: &[IoSlice<'_>], mut skip: usize) {
         to.copy_from(&buf[start..start + len]);
         (to, skip) = (to.slice(len, to.len() - len), skip - start);
     }
-}
-
-/// A runtime's queues that no thread has.
-pub type Spares = Mutex<Vec<Blocking>>;
-
-/// A queue that a thread has, and gives back when it ends.
-struct Loan {
-    serial: u32,
-    queue: Option<Blocking>,
-    spares: Weak<Spares>,
-}
-
-impl Loan {
-    #[inline]
-    fn usable(&mut self) -> Option<&mut Blocking> {
-        self.queue.as_mut().filter(|queue| queue.is_alive())
-    }
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        if let (true, Some(spares)) = (self.usable().is_some(), self.spares.upgrade()) {
-            let mut spares = spares.lock();
-            let room = spares.len() < MAX_SPARES;
-            spares.extend(self.queue.take_if(|_| room));
-        }
-    }
-}
-
-thread_local! {
-    static LOANS: RefCell<Vec<Loan>> = const { RefCell::new(Vec::new()) };
-}
-
-/// Runs `action` on this thread's queue for a session, if it has one that is not in use.
-#[inline]
-pub fn with_own<T>(serial: u32, action: impl FnOnce(&mut Blocking) -> T) -> Option<T> {
-    let run = |loans: &RefCell<Vec<Loan>>| {
-        let mut loans = loans.try_borrow_mut().ok()?;
-        loans.iter_mut().find(|loan| loan.serial == serial)?.usable().map(action)
-    };
-    LOANS.try_with(run).ok()?
-}
-
-/// Runs `action` on a queue for `session`, which this thread then keeps if it can.
-pub fn with_any<T>(
-    session: &Arc<Session>,
-    spares: &Arc<Spares>,
-    mut action: impl FnMut(&mut Blocking) -> T,
-) -> io::Result<T> {
-    if let Some(result) = with_own(session.serial, &mut action) {
-        return Ok(result);
-    }
-    let spare = std::iter::from_fn(|| spares.lock().pop())
-        .find(|spare| spare.channel.session.serial == session.serial);
-    let mut queue = spare.map_or_else(|| Blocking::new(session), Ok)?;
-    let result = action(&mut queue);
-    let loan = Loan { serial: session.serial, queue: Some(queue), spares: Arc::downgrade(spares) };
-    let _ = LOANS.try_with(|loans| {
-        if let Ok(mut loans) = loans.try_borrow_mut() {
-            loans.retain_mut(|loan| loan.usable().is_some());
-            loans.push(loan);
-        }
-    });
-    Ok(result)
 }

@@ -11,12 +11,12 @@ use byway_nvme::memory::View;
 use byway_nvme::spec::{Command, Completion, Status};
 use byway_nvme::vendor::Handle;
 
-use crate::channel::{self, Failure};
+use crate::command::{self, Failure};
 use crate::session::Session;
 
 /// The functions that a session's controller has, each with a test of whether it is still wanted.
 #[derive(Default)]
-pub struct Loaded(HashMap<u32, Box<dyn Fn() -> bool + Send + Sync>>);
+pub(crate) struct Loaded(HashMap<u32, Box<dyn Fn() -> bool + Send + Sync>>);
 
 impl std::fmt::Debug for Loaded {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -91,6 +91,6 @@ pub fn outcome(completion: &Completion, function: &Function) -> Result<usize, Fa
         }
         wire::NO_ROOM => Err(Failure::Io(Request::no_room(completion.result as usize))),
         wire::ABORTED => Err(Failure::Gone),
-        _ => channel::outcome(completion),
+        _ => command::outcome(completion),
     }
 }

@@ -7,35 +7,15 @@ use std::time::Instant;
 
 use byway_nvme::host::{IoQueue, QueueLayout};
 use byway_nvme::memory::Span;
-use byway_nvme::spec::{Command, Completion, Status};
+use byway_nvme::spec::{Command, Completion};
 use byway_nvme::spin::Courtesy;
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::interpose::keep;
 use crate::patience::{Patience, Wait};
-use crate::session::Session;
+use crate::session::{Session, keep};
 
 /// Looks at the ring between looks at the clock.
 const CLOCK_ROUNDS: u32 = 64;
-
-/// Why a command gave no result.
-#[derive(Debug)]
-pub enum Failure {
-    /// It failed as the system call would have.
-    Io(io::Error),
-    /// Its window or its session is gone. It may be sent again by another route.
-    Gone,
-}
-
-/// A command's result.
-#[inline]
-pub fn outcome(completion: &Completion) -> Result<usize, Failure> {
-    match completion.status() {
-        Status::SUCCESS => Ok(completion.result as usize),
-        Status::LBA_OUT_OF_RANGE => Err(Failure::Gone),
-        _ => Err(Failure::Io(io::Error::from_raw_os_error(completion.result as i32))),
-    }
-}
 
 #[inline]
 fn this_cpu() -> u32 {
@@ -45,6 +25,7 @@ fn this_cpu() -> u32 {
 /// A queue pair, used by one thread at a time.
 #[derive(Debug)]
 pub struct Channel {
+    /// The session that it is on.
     pub session: Arc<Session>,
     queue: IoQueue,
     /// The eventfd that the device signals.
@@ -90,6 +71,7 @@ impl Channel {
         Ok(())
     }
 
+    /// Queues a command, which the device sees after the next [`submit`](Self::submit).
     #[inline(always)]
     pub fn push(&mut self, command: &Command) {
         self.queue.rings.push(command);
@@ -104,6 +86,7 @@ impl Channel {
         }
     }
 
+    /// Takes a completion, if one is ready.
     #[inline]
     pub fn pop(&mut self) -> Option<Completion> {
         self.queue.rings.pop()
@@ -118,6 +101,7 @@ impl Channel {
         if is_ready { self.pop() } else { self.wait_longer() }
     }
 
+    /// Whether a completion is ready.
     #[inline]
     pub fn is_ready(&self) -> bool {
         self.queue.rings.is_ready()
@@ -140,6 +124,7 @@ impl Channel {
         })
     }
 
+    /// Whether `wait` is worth more spinning.
     pub fn should_spin(&mut self, wait: &mut Wait) -> bool {
         !self.shares_core() && self.patience.lasts(wait)
     }
@@ -152,6 +137,7 @@ impl Channel {
         !self.is_ready()
     }
 
+    /// Ends a wait, and learns from it.
     pub fn end_wait(&mut self, wait: Wait) {
         if wait.has_slept {
             self.queue.flags.host_wakes();

@@ -22,10 +22,12 @@ const CROWD: Duration = Duration::from_millis(200);
 pub struct Wait {
     start: Instant,
     last_look: Instant,
+    /// Whether it has asked for an interrupt.
     pub has_slept: bool,
 }
 
 impl Wait {
+    /// A wait that begins now.
     pub fn start() -> Self {
         let now = Instant::now();
         Self { start: now, last_look: now, has_slept: false }

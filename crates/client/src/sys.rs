@@ -1,0 +1,64 @@
+//! System calls that rustix does not wrap.
+
+#![allow(unsafe_code, reason = "raw system calls, each behind a safe function")]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use rustix::io::{Errno, FdFlags};
+
+/// Whether the file has a record lock through another description, or this process has one at all.
+/// Closing any descriptor of the file would drop the latter.
+pub fn has_record_locks(file: BorrowedFd<'_>) -> bool {
+    // SAFETY: zero is a valid `flock`, for the whole file, and the command takes one.
+    unsafe {
+        let mut lock: libc::flock = std::mem::zeroed();
+        lock.l_type = libc::F_WRLCK as _;
+        libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &raw mut lock) == 0
+            && lock.l_type != libc::F_UNLCK as _
+    }
+}
+
+/// Whether writeback of the file has failed since this description last reported that it had.
+pub fn has_writeback_error(file: BorrowedFd<'_>) -> bool {
+    let wait = libc::SYNC_FILE_RANGE_WAIT_BEFORE;
+    // SAFETY: it takes only integers. No page lies at that offset, so it does not wait.
+    let failed = unsafe { libc::sync_file_range(file.as_raw_fd(), i64::MAX - 1, 1, wait) } != 0;
+    let errno = Errno::from_io_error(&io::Error::last_os_error());
+    failed && matches!(errno, Some(Errno::IO | Errno::NOSPC | Errno::DQUOT))
+}
+
+/// How many bytes of a file are in the page cache (cachestat(2)).
+pub fn cached_bytes(file: BorrowedFd<'_>) -> Option<u64> {
+    const SYS_CACHESTAT: libc::c_long = 451;
+    let (whole_file, mut counts) = ([0u64; 2], [0u64; 5]);
+    // SAFETY: the arrays have the layouts of `cachestat_range` and `cachestat`.
+    let result = unsafe {
+        libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), &raw const whole_file, &raw mut counts, 0u32)
+    };
+    (result == 0).then(|| counts[0] * rustix::param::page_size() as u64)
+}
+
+/// Puts the description of `new` under the number of `old`, in one step.
+pub fn replace_description(old: BorrowedFd<'_>, new: BorrowedFd<'_>) -> io::Result<()> {
+    let closes_on_exec = rustix::io::fcntl_getfd(old)?.contains(FdFlags::CLOEXEC);
+    let flags = if closes_on_exec { libc::O_CLOEXEC } else { 0 };
+    // SAFETY: the number stays open throughout, and keeps its owner.
+    match unsafe { libc::dup3(new.as_raw_fd(), old.as_raw_fd(), flags) } {
+        0.. => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub fn spawn_without_signals(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    // SAFETY: zero is a valid set, and this thread gets its own mask back.
+    unsafe {
+        let [mut all, mut old] = std::mem::zeroed::<[libc::sigset_t; 2]>();
+        libc::sigfillset(&raw mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, &raw mut old);
+        let spawned = std::thread::Builder::new().name(name.into()).spawn(run);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const old, std::ptr::null_mut());
+        spawned.map(drop)
+    }
+}

@@ -1,0 +1,388 @@
+//! The cost model that moves a file between the local and the direct route.
+//!
+//! Callers time a sample of a file's operations. For each, the model estimates what the other route
+//! would have cost, and adds up the difference. The file moves once that saving is several times the
+//! price of moving. Nothing here makes a system call, and all times are nanoseconds.
+
+/// How many times the price of a move the saving must be.
+const PAYBACK: i64 = 4;
+/// Attaching a file, or detaching it.
+const MOVE: i64 = 200_000;
+/// A command's trip to a poller on another CPU and back, and on the caller's own.
+const ROUND_TRIP: i64 = 550;
+const CONTEXT_SWITCHES: i64 = 6_000;
+/// What a worker thread adds to a relayed command.
+const RELAY: i64 = 15_000;
+/// A page-cache hit, without its copy.
+const SYSTEM_CALL: i64 = 420;
+/// A disk's latency. A read or write in RAM that takes longer was preempted.
+const DISK: i64 = 50_000;
+/// The poller's CPU is worth this fraction of the time that passes. So old savings lapse, and one
+/// that the program would not notice moves nothing.
+const POLLER_SHARE: i64 = 16;
+/// How far the saving may go below zero, so that no single sample moves a file.
+const FLOOR: i64 = -2 * DISK * Sample::ONE_IN as i64;
+/// How often to look at the [`Facts`] while they matter.
+const REVIEW_EVERY: u64 = 5_000_000;
+
+/// What an operation does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A read.
+    Read,
+    /// A write.
+    Write,
+    /// `fsync` or `fdatasync`.
+    Sync,
+    /// A chain of reads.
+    Chain,
+    /// A change of size or of extents, which only the file system can make.
+    Resize,
+}
+
+/// An operation, as the model sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Operation {
+    /// What it does.
+    pub kind: Kind,
+    /// Where it starts; `u64::MAX` for an append.
+    pub offset: u64,
+    /// The bytes that it moves.
+    pub len: usize,
+    /// How many operations the caller has in flight with it, itself included.
+    pub depth: usize,
+}
+
+impl Operation {
+    /// One that the caller waits for.
+    #[inline]
+    pub fn new(kind: Kind, offset: u64, len: usize) -> Self {
+        Self { kind, offset, len, depth: 1 }
+    }
+
+    /// How many in [`Sample::ONE_IN`] of such operations to time: more of those that take longer.
+    #[inline]
+    pub fn sampling_rate(&self) -> u32 {
+        match self.kind {
+            Kind::Sync | Kind::Resize => Sample::ONE_IN,
+            _ => self.units().min(Sample::ONE_IN.into()) as u32,
+        }
+    }
+
+    /// Its cost in the page cache, as a multiple of the shortest one's.
+    #[inline]
+    fn units(&self) -> i64 {
+        1 + (self.len >> 13) as i64
+    }
+}
+
+/// An operation that was timed.
+#[derive(Clone, Copy, Debug)]
+pub struct Sample {
+    /// The operation.
+    pub operation: Operation,
+    /// When it began, on the monotonic clock.
+    pub start: u64,
+    /// When it ended.
+    pub end: u64,
+    /// Whether the daemon relayed it.
+    pub was_relayed: bool,
+}
+
+impl Sample {
+    /// See [`Operation::sampling_rate`].
+    pub const ONE_IN: u32 = 32;
+}
+
+/// What the model cannot learn from samples.
+#[derive(Clone, Copy, Debug)]
+pub struct Facts {
+    /// Whether the volume's medium is RAM.
+    pub is_in_memory: bool,
+    /// The file's size.
+    pub size: u64,
+    /// The bytes of the file that have blocks.
+    pub allocated: u64,
+    /// Whether the page cache has room for the whole file.
+    pub fits_in_memory: bool,
+    /// Whether the poller can have a CPU to itself at this instant.
+    pub has_spare_cpu: bool,
+}
+
+/// What to do with a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    /// Leave it on its route.
+    Stay,
+    /// Attach it.
+    Direct,
+    /// Detach it.
+    Local {
+        /// Whether to read all of it into the page cache, which then beats missing page by page.
+        refill: bool,
+    },
+}
+
+/// The model's state for one open file.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    is_direct: bool,
+    /// Whether only a run of growing writes may take the file off the direct route.
+    prefers_direct: bool,
+    facts: Facts,
+    /// A bit for each of the last four reviews that found no spare CPU; `None` before the first.
+    crowded: Option<u8>,
+    /// What the other route would have saved lately.
+    saving: i64,
+    /// The direct operations behind that saving, each of which could miss the page cache.
+    possible_misses: i64,
+    /// What the direct route has saved since the file took it.
+    gain: i64,
+    /// The bytes of the file that the page cache has kept while it is direct.
+    cached: u64,
+    /// Whether the last sampled write needed new blocks, so that a sync needs the journal.
+    allocates: bool,
+    /// The recent cost, on the local route, of a write's unit, a sync and a chain.
+    local_write: i64,
+    local_sync: i64,
+    local_chain: i64,
+    /// Each move that did not pay doubles the saving that the next needs.
+    doublings: u32,
+    last_sample: u64,
+    last_review: u64,
+}
+
+impl Policy {
+    /// For a file that was opened at `now`, on the local route.
+    pub const fn new(now: u64, prefers_direct: bool) -> Self {
+        Self {
+            is_direct: false,
+            prefers_direct,
+            facts: Facts {
+                is_in_memory: true,
+                size: 0,
+                allocated: 0,
+                fits_in_memory: true,
+                has_spare_cpu: true,
+            },
+            crowded: None,
+            saving: 0,
+            possible_misses: 0,
+            gain: 0,
+            cached: 0,
+            allocates: false,
+            local_write: 2 * SYSTEM_CALL,
+            local_sync: 2 * RELAY,
+            local_chain: 8 * SYSTEM_CALL,
+            doublings: 0,
+            last_sample: now,
+            last_review: 0,
+        }
+    }
+
+    /// When the file was opened, or else last sampled.
+    pub fn last_use(&self) -> u64 {
+        self.last_sample
+    }
+
+    /// Whether a local file is on its way to earning the direct route.
+    pub fn would_gain(&self) -> bool {
+        !self.is_direct && self.crowded.is_some() && self.saving > 0
+    }
+
+    /// Adds a sample. Returns whether a [`review`](Self::review) is due.
+    pub fn record(&mut self, sample: Sample) -> bool {
+        let Sample { operation, end: now, .. } = sample;
+        let weight = i64::from(Sample::ONE_IN / operation.sampling_rate());
+        let elapsed = now.saturating_sub(std::mem::replace(&mut self.last_sample, now)) as i64;
+        let write_end = operation.offset.saturating_add(operation.len as u64);
+        let grows = operation.kind == Kind::Write && write_end > self.facts.size;
+        if grows && operation.offset != u64::MAX {
+            self.facts.allocated += write_end - operation.offset.max(self.facts.size);
+            self.facts.size = write_end;
+        }
+        let saving = if self.prefers_direct && !grows && operation.kind != Kind::Sync {
+            // No run of growing writes is under way, which settles the matter.
+            if self.is_direct { 2 * FLOOR - self.saving } else { self.threshold() - FLOOR }
+        } else if self.is_direct {
+            let saving = weight * self.saving_if_local(&sample, weight);
+            self.gain -= saving;
+            saving
+        } else {
+            weight * self.saving_if_direct(&sample, grows) - elapsed / POLLER_SHARE
+        };
+        self.saving = self.saving.saturating_add(saving).max(FLOOR);
+        if self.saving == FLOOR {
+            self.possible_misses = 0;
+        }
+        let is_stale = now.saturating_sub(self.last_review) > REVIEW_EVERY;
+        self.saving >= self.threshold()
+            || (is_stale && self.crowded.is_some() && (self.is_direct || self.saving > 0))
+            || (is_stale && self.is_crowded() && saving + weight * CONTEXT_SWITCHES > FLOOR)
+    }
+
+    /// Takes fresh facts, or `None` if the file cannot be direct now, and decides.
+    pub fn review(&mut self, now: u64, facts: Option<Facts>) -> Decision {
+        self.last_review = now;
+        let Some(facts) = facts else {
+            self.note_refusal();
+            return Decision::Stay;
+        };
+        if self.crowded.is_none() {
+            // Until now the model has assumed the best.
+            self.saving = self.saving.min(0);
+        }
+        self.learn(facts);
+        if self.saving < self.threshold() {
+            Decision::Stay
+        } else if self.is_direct {
+            Decision::Local { refill: 0 < self.refill() && self.refill() < self.cost_of_misses() }
+        } else {
+            Decision::Direct
+        }
+    }
+
+    /// The file has been attached, with `cached` of its bytes in the page cache.
+    pub fn note_direct(&mut self, facts: Facts, cached: u64) {
+        self.learn(facts);
+        (self.is_direct, self.cached, self.gain, self.possible_misses) = (true, cached, 0, 0);
+        self.saving = if self.prefers_direct { FLOOR } else { 0 };
+    }
+
+    /// The file has been detached, for whatever reason.
+    pub fn note_local(&mut self) {
+        let has_paid = self.gain >= self.price();
+        self.note_refusal();
+        if has_paid {
+            self.doublings = 0;
+        }
+    }
+
+    /// The file could not be attached.
+    pub fn note_refusal(&mut self) {
+        (self.is_direct, self.saving, self.doublings) = (false, 0, (self.doublings + 1).min(10));
+    }
+
+    fn learn(&mut self, facts: Facts) {
+        let busy = u8::from(!facts.has_spare_cpu);
+        self.crowded = Some(self.crowded.map_or(0xf * busy, |bits| (bits << 1 | busy) & 0xf));
+        self.facts = facts;
+    }
+
+    /// One look proves little: any thread of the kernel's may be running.
+    fn is_crowded(&self) -> bool {
+        self.crowded.is_some_and(|bits| bits.count_ones() > 2)
+    }
+
+    /// The sample's time for each of the operations in flight, less any preemption.
+    fn measured(&self, sample: &Sample) -> i64 {
+        let Sample { operation, start, end, .. } = *sample;
+        let is_quick = self.facts.is_in_memory && operation.kind != Kind::Sync;
+        let longest = DISK * operation.units() * if is_quick { 1 } else { 20 };
+        let depth = if self.is_direct { operation.depth.max(1) } else { 1 };
+        (end.saturating_sub(start) as i64 / depth as i64).min(longest)
+    }
+
+    /// The estimate for a command that the device serves from RAM.
+    fn direct_in_memory(&self, operation: &Operation) -> i64 {
+        let trip = if self.is_crowded() { CONTEXT_SWITCHES } else { ROUND_TRIP };
+        // A lone read is copied twice, the second time out of the poller's cache.
+        let is_lone_read = operation.kind == Kind::Read && operation.depth == 1;
+        let copy = operation.len >> if is_lone_read { 3 } else { 4 };
+        let hops = if operation.kind == Kind::Chain { ROUND_TRIP } else { 0 };
+        trip / operation.depth.max(1) as i64 + copy as i64 + hops
+    }
+
+    fn saving_if_direct(&mut self, sample: &Sample, grows: bool) -> i64 {
+        let (operation, here) = (&sample.operation, self.measured(sample));
+        let Facts { is_in_memory, size, allocated, .. } = self.facts;
+        let average = |mean: &mut i64, latest: i64| *mean += (latest - *mean) / 8;
+        match operation.kind {
+            Kind::Write => {
+                // The share of writes that land in holes is taken to be the holes' share of the file.
+                let hole_percent = 100 - (100 * allocated / size.max(1)).min(100) as i64;
+                let percent = if grows { 100 } else { hole_percent };
+                self.allocates = percent > 10;
+                if percent > 0 {
+                    return (here - self.direct_in_memory(operation)).min(0)
+                        - RELAY * percent / 100;
+                }
+                average(&mut self.local_write, here / operation.units());
+            }
+            Kind::Resize => {
+                self.allocates = true;
+                return -MOVE / PAYBACK;
+            }
+            Kind::Sync if self.allocates => return -RELAY,
+            Kind::Sync => average(&mut self.local_sync, here),
+            Kind::Chain => average(&mut self.local_chain, here),
+            Kind::Read => {}
+        }
+        match operation.kind {
+            _ if is_in_memory => here - self.direct_in_memory(operation),
+            // A disk is no quicker by either route, but the device keeps many reads in flight.
+            Kind::Read | Kind::Chain => here - here.max(DISK) / operation.depth.max(1) as i64,
+            Kind::Write => -DISK / operation.depth.max(1) as i64,
+            Kind::Sync | Kind::Resize => 0,
+        }
+    }
+
+    fn saving_if_local(&mut self, sample: &Sample, weight: i64) -> i64 {
+        let (operation, is_in_memory) = (&sample.operation, self.facts.is_in_memory);
+        let (estimate, measured) = (self.direct_in_memory(operation), self.measured(sample));
+        let here = match (is_in_memory && !sample.was_relayed, operation.depth) {
+            // The time to such a completion is mostly the caller's own.
+            (true, 2..) => estimate,
+            // The poller's CPU is then someone's loss, however soon it answers.
+            (true, _) if self.is_crowded() => measured.max(estimate),
+            _ => measured,
+        };
+        let there = match operation.kind {
+            Kind::Resize => return MOVE / PAYBACK,
+            Kind::Sync if sample.was_relayed => return RELAY,
+            Kind::Write if sample.was_relayed => return measured.min(RELAY),
+            Kind::Sync if is_in_memory => return here - self.local_sync,
+            Kind::Sync => return 0,
+            Kind::Read | Kind::Chain if !self.facts.fits_in_memory => return 0,
+            Kind::Read => SYSTEM_CALL + (operation.len >> 4) as i64,
+            Kind::Chain => self.local_chain,
+            Kind::Write => {
+                self.cached = 0;
+                self.local_write * operation.units()
+            }
+        };
+        self.possible_misses += weight;
+        here - there
+    }
+
+    /// Reading `bytes` into the page cache in order.
+    fn cost_to_read(&self, bytes: u64) -> i64 {
+        (if self.facts.is_in_memory { bytes / 3 } else { bytes }) as i64
+    }
+
+    fn refill(&self) -> i64 {
+        self.cost_to_read(self.facts.size.saturating_sub(self.cached))
+    }
+
+    fn cost_of_misses(&self) -> i64 {
+        self.possible_misses.saturating_mul(if self.facts.is_in_memory { RELAY } else { DISK })
+    }
+
+    /// Going direct, which loses the page cache.
+    fn price(&self) -> i64 {
+        MOVE + if self.prefers_direct { 0 } else { self.cost_to_read(self.facts.allocated) }
+    }
+
+    fn threshold(&self) -> i64 {
+        match (self.is_direct, self.prefers_direct) {
+            (true, true) => (PAYBACK * MOVE) << self.doublings.min(6),
+            (false, true) => PAYBACK * MOVE,
+            // Going direct has allowed for the refill already, and delay only adds to the loss.
+            (true, false) => PAYBACK * MOVE + self.refill().min(self.cost_of_misses()) / 2,
+            (false, false) => self.price().saturating_mul(PAYBACK << self.doublings),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;
