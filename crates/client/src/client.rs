@@ -15,7 +15,7 @@ use rustix::io::Errno;
 
 use crate::QueuePool;
 use crate::recall::Registry;
-use crate::session::{Session, Urgency};
+use crate::session::{Session, Urgency, keep};
 
 /// How long to do without a daemon before looking for it again.
 pub const RECONNECT_AFTER: Duration = Duration::from_millis(100);
@@ -105,7 +105,7 @@ impl Client {
     pub(crate) fn keep_reserve(&self) -> io::Result<()> {
         let mut reserve = self.reserve.lock();
         if reserve.is_none() {
-            *reserve = Some(eventfd(0, EventfdFlags::CLOEXEC)?);
+            *reserve = Some(keep(eventfd(0, EventfdFlags::CLOEXEC)?)?);
         }
         Ok(())
     }

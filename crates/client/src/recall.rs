@@ -14,6 +14,7 @@ use byway_nvme::control::Request;
 use spin::mutex::SpinMutex;
 
 use crate::fork::{Owner, without_forks};
+use crate::session::keep;
 use crate::{Binding, Client, RECONNECT_AFTER, Urgency, sys};
 
 const SHARDS: usize = 16;
@@ -92,7 +93,7 @@ fn run(client: &Weak<Client>) {
 fn subscribe(client: &Client) -> io::Result<UnixStream> {
     let session = client.session(Urgency::Optional)?;
     let (_, mut fds) = session.call_with(&Request::Subscribe, &[], Urgency::Optional)?;
-    Ok(fds.pop().ok_or(rustix::io::Errno::MFILE)?.into())
+    Ok(keep(fds.pop().ok_or(rustix::io::Errno::MFILE)?)?.into())
 }
 
 fn answer(client: &Weak<Client>, key: [u8; 2]) {

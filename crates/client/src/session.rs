@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::Shutdown;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::OnceLock;
@@ -16,6 +16,7 @@ use byway_nvme::losses::CounterId;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::{Resource, getrlimit};
 
 use crate::fork::Owner;
 use crate::functions::Loaded;
@@ -32,9 +33,14 @@ pub fn place_descriptors(place: fn(OwnedFd) -> io::Result<OwnedFd>) {
     PLACE.get_or_init(|| place);
 }
 
+/// Takes a descriptor for good, unless the table is so full that the program may need its number.
 pub(crate) fn keep(fd: OwnedFd) -> io::Result<OwnedFd> {
+    let is_among_last = |limit: u64| fd.as_raw_fd() as u64 >= limit - limit / 8;
     match PLACE.get() {
         Some(place) => place(fd),
+        None if getrlimit(Resource::Nofile).current.is_some_and(is_among_last) => {
+            Err(rustix::io::Errno::MFILE.into())
+        }
         None => Ok(fd),
     }
 }

@@ -143,7 +143,7 @@ fn a_writer_beside_an_outsider_is_local_and_returns() -> Result<()> {
         outsider.read_exact_at(&mut found, 0)?;
         same(&found, &bytes(seed, 100))?;
     }
-    let written = |status: byway::Status| status.tenants[0].traffic.write_bytes;
+    let written = |status: byway::Status| status.tenants[0].traffic.written_bytes;
     ensure!(written(rig.rt.status()?) == written(before));
 
     drop(outsider);

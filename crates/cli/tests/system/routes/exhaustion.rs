@@ -39,14 +39,14 @@ fn no_dma_memory_is_left() -> Result<()> {
     let mut queues: Vec<_> = std::iter::from_fn(|| first.queue(1, 256 << 10).ok()).collect();
     queues.extend(std::iter::from_fn(|| first.queue(1, 0).ok()));
     let file = second.options().read(true).write(true).open(volume.file("file", &[0; 4096])?)?;
-    promptly("the file is used", || (0..100).try_for_each(|seed| use_file(&file, seed)))
+    promptly(|| (0..100).try_for_each(|seed| use_file(&file, seed)))
 }
 
 fn with_few_descriptors(parent: &mut Channel) -> Result<()> {
     let path = parent.recv::<PathBuf>()?;
     limit_descriptors(64)?;
     // One is the least that `std` needs. Each more gets the client one step further.
-    for spare in 1..12 {
+    for spare in 1..20 {
         let mut taken = fill_table();
         taken.truncate(taken.len() - spare);
         let rt = byway::Runtime::new()?;

@@ -22,6 +22,9 @@ fn o_direct_needs_no_alignment_on_any_route() -> Result<()> {
     let tokio = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     await_direct(&file)?;
     for seed in [1, 2] {
+        if seed == 2 {
+            rig.daemon.kill()?;
+        }
         for (offset, len) in [(4096, 4096), (777, 1000)] {
             let (data, mut found) = (bytes(seed, len + 1), vec![0; len as usize + 1]);
             tokio.block_on(asynchronous.write_all_at(&data[1..], offset))?;
@@ -32,7 +35,6 @@ fn o_direct_needs_no_alignment_on_any_route() -> Result<()> {
             patch(&mut model, offset + 65536, &data[1..]);
         }
         same(&contents(&file)?, &model)?;
-        rig.daemon.kill()?;
     }
     let flags = rustix::fs::fcntl_getfl(file.into_std()?)?;
     ensure!(flags.contains(rustix::fs::OFlags::DIRECT));
