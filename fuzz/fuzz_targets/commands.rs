@@ -8,11 +8,12 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use byway_fmap::{Extent, Extents};
 use byway_iommu_model::{Access, DeviceId, Mapping, Pasid, Table};
+use byway_media::Medium;
 use byway_nvme::host::{Driver, IoQueue, QueueLayout};
 use byway_nvme::memory::{SharedMemory, Span};
 use byway_nvme::spec::Command;
 use byway_nvme::vfio_user as wire;
-use byway_nvme_emu::{Budgets, Client, Controller, Device, FileOp, KernelFile, Medium, Namespaces, Served};
+use byway_nvme_emu::{Budgets, Client, Controller, Device, FileOp, KernelFile, Namespaces, Served};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;

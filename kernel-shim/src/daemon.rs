@@ -256,7 +256,7 @@ impl Shared {
         let (mut clients, ops) = (self.clients.lock(), session.ops());
         clients.sessions.remove(&session.pasid.0);
         clients.past_ops.direct += ops.direct;
-        clients.past_ops.kernel += ops.kernel;
+        clients.past_ops.relayed += ops.relayed;
         let _ = session.socket.shutdown(Shutdown::Both);
         self.client_left.notify_all();
     }

@@ -30,17 +30,17 @@ pub fn open(dir: &OwnedFd, device: u64, block_size: u64) -> io::Result<Opened> {
     }
     let align = rustix::fs::ioctl_blksszget(&reader)? as usize;
     let is_read_only = number(&sysfs.join("ro")) == Some(1);
-    let shortcut = if is_read_only { None } else { NvmePath::find(device) };
-    if matches!(shortcut, Some(NvmePath::Pci(_))) {
+    let nvme_path = if is_read_only { None } else { NvmePath::find(device) };
+    if matches!(nvme_path, Some(NvmePath::Pci(_))) {
         // Every command goes to the drive's own queues, and none to the block device.
-        let medium = Medium::Block { fd: reader, start: 0, align, write_align: align, shortcut };
+        let medium = Medium::Block { fd: reader, start: 0, align, write_align: align, nvme_path };
         return Ok(Opened { medium, takes_writes: true });
     }
     let writer = if is_read_only { None } else { open_writer(dir, &reader, block_size)? };
     let (takes_writes, fd) = (writer.is_some(), writer.unwrap_or(reader));
     // Where the file system pins a page of the device's own cache, the kernel turns our write into
     // a buffered one, and would fill out part of a block with that page's stale bytes.
-    let medium = Medium::Block { fd, start: 0, align, write_align: block_size as usize, shortcut };
+    let medium = Medium::Block { fd, start: 0, align, write_align: block_size as usize, nvme_path };
     Ok(Opened { medium, takes_writes })
 }
 
@@ -139,6 +139,6 @@ fn under_loop_device(device: &OwnedFd, sysfs: &Path, block_size: u64) -> Option<
         start,
         align: align as usize,
         write_align: align as usize,
-        shortcut: None,
+        nvme_path: None,
     })
 }

@@ -82,7 +82,7 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
     for session in sessions {
         let (ops, opens) = (session.ops(), session.files());
         total.direct += ops.direct;
-        total.kernel += ops.kernel;
+        total.relayed += ops.relayed;
         // A connection that only asks questions has no controller and no file, and is no client.
         let controllers = session.clients();
         if !(controllers.is_empty() && opens.is_empty())
@@ -98,7 +98,7 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
                 dma_bytes: controllers.iter().map(|client| client.dma_bytes()).sum(),
                 files: opens.len() as u64,
                 direct_ops: ops.direct,
-                kernel_ops: ops.kernel,
+                kernel_ops: ops.relayed,
             });
             if !matches!(viewer, Viewer::Anonymous) {
                 files.extend(opens.into_iter().map(|file| (file.inode, file)));
@@ -124,7 +124,7 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
     });
     Status {
         direct_ops: total.direct,
-        kernel_ops: total.kernel,
+        kernel_ops: total.relayed,
         pid: std::process::id(),
         volumes: volumes.collect(),
         tenants,

@@ -5,8 +5,8 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 use crate::pci::{BOUNCE_SLOT_BYTES, PollerQueue};
-use crate::uring::PassthroughQueue;
-use crate::{Medium, NvmePath, Op, PassthroughRing};
+use crate::uring::{PassthroughQueue, PassthroughRing};
+use crate::{Medium, NvmePath, Op};
 
 /// A poller's own queue on an [`NvmePath`].
 pub(crate) enum NvmeQueue {
@@ -106,8 +106,7 @@ impl Backends {
         self.completed.reverse();
     }
 
-    /// A completed I/O's identifier, for [`Transfers::on_completion`](crate::Transfers::on_completion),
-    /// and whether it succeeded.
+    /// A completed I/O's identifier, and whether it succeeded.
     pub fn pop(&mut self) -> Option<(u32, bool)> {
         self.completed.pop()
     }

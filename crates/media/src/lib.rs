@@ -5,8 +5,8 @@
 //!
 //! - A memory medium is a mapping, which the caller copies to and from by itself.
 //! - Every other medium is asynchronous. [`Transfers`] takes extents and buffers, and reports each
-//!   transfer's end by the caller's key. It issues the I/O through the poller's [`Ring`], or through
-//!   one of the NVMe queues in its [`Backends`].
+//!   transfer's end by the caller's key. It issues the I/O through its [`Ring`], or through one
+//!   of its NVMe queues.
 //!
 //! `unsafe` is in two modules: `uring` and `pci::status_page`.
 
@@ -17,8 +17,7 @@ pub mod pci;
 mod transfer;
 mod uring;
 
-pub use backend::Backends;
 pub use buffer::{Buffer, DmaMappings, copy_buffers};
 pub use medium::{Medium, NvmePath};
 pub use transfer::{Extent, Op, Request, Transfers};
-pub use uring::{Event, Namespace, PassthroughRing, Registration, Registry, Ring};
+pub use uring::{Event, Namespace, Registration, Registry, Ring};

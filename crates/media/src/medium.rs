@@ -29,7 +29,7 @@ pub enum Medium {
         /// The alignment that writes are given: a multiple of `align`, at most a block.
         write_align: usize,
         /// The path that reads and writes take in place of `fd`.
-        shortcut: Option<NvmePath>,
+        nvme_path: Option<NvmePath>,
     },
 }
 
@@ -73,7 +73,7 @@ impl Medium {
     }
 
     pub(crate) fn nvme_path(&self) -> Option<&NvmePath> {
-        if let Self::Block { shortcut: path, .. } = self { path.as_ref() } else { None }
+        if let Self::Block { nvme_path: path, .. } = self { path.as_ref() } else { None }
     }
 }
 

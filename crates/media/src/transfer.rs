@@ -3,14 +3,17 @@
 //! Whole sectors move straight to and from the caller's buffers. Anything else goes through a
 //! bounce buffer, and a write of part of a sector reads that sector first.
 
+use std::io;
 use std::ops::Range;
+use std::time::Duration;
 
 use byway_nvme::memory::{SharedMemory, Span};
 use rustix::io::Errno;
 use slab::Slab;
 
+use crate::backend::Backends;
 use crate::uring::{InFlight, Io};
-use crate::{Backends, Buffer, DmaMappings, Ring, copy_buffers};
+use crate::{Buffer, DmaMappings, Medium, Ring, copy_buffers};
 
 /// Limits on what is in flight, which bound both memory and the time that draining takes.
 const MAX_TRANSFERS: usize = 1024;
@@ -42,7 +45,7 @@ pub struct Extent {
 /// A transfer, as the caller asks for it.
 #[derive(Debug)]
 pub struct Request<B> {
-    /// The medium's index among those that the [`Backends`] were made from.
+    /// The medium's index among those that the [`Transfers`] were made from.
     pub medium: usize,
     /// What to do.
     pub op: Op,
@@ -195,29 +198,62 @@ impl<B: Buffer> Transfer<B> {
     }
 }
 
-/// A poller's transfers in flight. Give every call the same [`Ring`] and [`Backends`].
+/// A poller's transfers in flight, and the io_uring and NVMe queues that carry them.
 ///
 /// A transfer fails with EIO if the medium did, with EFAULT if a buffer was lost, and with ENOMEM if
 /// it needed a bounce buffer and got none.
 pub struct Transfers<B> {
+    /// The caller submits and reaps it, and may watch eventfds through it.
+    pub ring: Ring,
+    pub(crate) backends: Backends,
     transfers: Slab<Transfer<B>>,
     ios: InFlight,
     bytes: usize,
     spare_bounces: Vec<Span>,
 }
 
-impl<B> Default for Transfers<B> {
-    fn default() -> Self {
-        Self {
+impl<B: Buffer> Transfers<B> {
+    /// Makes a ring, opens the block media among `media`, and makes a queue on each NVMe drive.
+    pub fn new(media: &[Medium]) -> io::Result<Self> {
+        Ok(Self {
+            ring: Ring::new()?,
+            backends: Backends::new(media)?,
             transfers: Slab::new(),
             ios: InFlight::default(),
             bytes: 0,
             spare_bounces: Vec::new(),
-        }
+        })
     }
-}
 
-impl<B: Buffer> Transfers<B> {
+    /// Whether some NVMe queue has commands in flight, and so needs [`poll_nvme`](Self::poll_nvme).
+    #[inline]
+    pub fn has_nvme_commands(&self) -> bool {
+        self.backends.is_busy()
+    }
+
+    /// Submits the NVMe queues' commands, and collects completions for [`pop_nvme`](Self::pop_nvme).
+    pub fn poll_nvme(&mut self) {
+        self.backends.poll();
+    }
+
+    /// The arguments of [`on_completion`](Self::on_completion) for a completed NVMe command.
+    pub fn pop_nvme(&mut self) -> Option<(u32, i32)> {
+        self.backends.pop().map(|(io, succeeded)| (io, if succeeded { 0 } else { -libc::EIO }))
+    }
+
+    /// Whether some command is on a queue that raises no interrupt, and so cannot end a
+    /// [`wait`](Self::wait).
+    pub fn needs_polling(&self) -> bool {
+        self.backends.wakers().any(|waker| waker.is_none())
+    }
+
+    /// Sleeps until the ring or a queue with interrupts has a completion, or for `timeout`. It may
+    /// return early.
+    pub fn wait(&mut self, timeout: Option<Duration>) {
+        self.backends.wakers().flatten().for_each(|other| self.ring.wake_on(other));
+        self.ring.wait(timeout);
+    }
+
     /// Whether new work should wait for some transfer to end.
     pub fn is_full(&self) -> bool {
         self.transfers.len() >= MAX_TRANSFERS || self.bytes >= MAX_BYTES
@@ -225,14 +261,8 @@ impl<B: Buffer> Transfers<B> {
 
     /// Starts a transfer. Returns its outcome if it has ended already; otherwise
     /// [`on_completion`](Self::on_completion) will, beside `key`.
-    pub fn start(
-        &mut self,
-        key: usize,
-        request: Request<B>,
-        ring: &mut Ring,
-        backends: &mut Backends,
-    ) -> Option<Result<(), Errno>> {
-        let align = backends.get(request.medium).alignment(request.op);
+    pub fn start(&mut self, key: usize, request: Request<B>) -> Option<Result<(), Errno>> {
+        let align = self.backends.get(request.medium).alignment(request.op);
         let mut transfer = Transfer::new(key, request, align);
         if transfer.needs_bounce() {
             transfer.outcome = self.give_bounce(&mut transfer);
@@ -241,28 +271,23 @@ impl<B: Buffer> Transfers<B> {
         let index = self.transfers.insert(transfer);
         let transfer = &mut self.transfers[index];
         if transfer.outcome.is_ok() {
-            transfer.submit(index, &mut self.ios, ring, backends);
+            transfer.submit(index, &mut self.ios, &mut self.ring, &mut self.backends);
         }
-        self.run(index, ring, backends).map(|(_, outcome)| outcome)
+        self.run(index).map(|(_, outcome)| outcome)
     }
 
-    /// Takes the result of the I/O that an [`Event::Io`](crate::Event::Io) or [`Backends::pop`] names;
-    /// for the latter, zero means success. If that ends a transfer, returns its key and outcome.
-    pub fn on_completion(
-        &mut self,
-        io: u32,
-        result: i32,
-        ring: &mut Ring,
-        backends: &mut Backends,
-    ) -> Option<(usize, Result<(), Errno>)> {
-        let (index, outcome) = self.ios.on_completion(io, result, ring, backends)?;
+    /// Takes the result of the I/O that an [`Event::Io`](crate::Event::Io) or [`pop_nvme`](Self::pop_nvme)
+    /// names. If that ends a transfer, returns its key and outcome.
+    pub fn on_completion(&mut self, io: u32, result: i32) -> Option<(usize, Result<(), Errno>)> {
+        let (index, outcome) =
+            self.ios.on_completion(io, result, &mut self.ring, &self.backends)?;
         let transfer = &mut self.transfers[index];
         transfer.pending -= 1;
         // EIO is never replaced, since it may mean that a write was lost.
         if outcome.is_err() && transfer.outcome != Err(Errno::IO) {
             transfer.outcome = outcome;
         }
-        self.run(index, ring, backends)
+        self.run(index)
     }
 
     fn give_bounce(&mut self, transfer: &mut Transfer<B>) -> Result<(), Errno> {
@@ -278,16 +303,13 @@ impl<B: Buffer> Transfers<B> {
     }
 
     /// Moves a transfer through the stages that have no I/O in flight.
-    fn run(
-        &mut self,
-        index: usize,
-        ring: &mut Ring,
-        backends: &mut Backends,
-    ) -> Option<(usize, Result<(), Errno>)> {
+    fn run(&mut self, index: usize) -> Option<(usize, Result<(), Errno>)> {
         let transfer = &mut self.transfers[index];
         while transfer.pending == 0 {
             match transfer.advance() {
-                Ok(true) => transfer.submit(index, &mut self.ios, ring, backends),
+                Ok(true) => {
+                    transfer.submit(index, &mut self.ios, &mut self.ring, &mut self.backends)
+                }
                 outcome => return Some((self.remove(index), outcome.map(drop))),
             }
         }

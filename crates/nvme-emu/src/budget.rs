@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::Share;
+use crate::share::Share;
 
 /// An amount that can be claimed in parts. Clones draw on the same amount.
 #[derive(Clone, Debug)]

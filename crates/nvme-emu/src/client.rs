@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
+use byway_bpf_chains::Compiled;
 use byway_iommu_model::{Access, DmaSpace, Guard, Pasid};
 use byway_nvme::disk::Shape;
 use byway_nvme::spec::SECTOR_SHIFT;
@@ -16,12 +17,12 @@ use parking_lot::{Mutex, RwLock};
 use rustix::event::{EventfdFlags, eventfd};
 
 use self::health::Health;
+use crate::budget::{Budgets, Claim};
 use crate::dma::{ClientMemory, Segment};
 use crate::failure::Failure;
-use crate::interrupt::Interrupter;
-use crate::poller::Function;
+use crate::process::Process;
+use crate::sys::Interrupter;
 use crate::workers::Backlogs;
-use crate::{Budgets, Claim, Process, RouterId};
 
 /// What a controller's namespaces hold.
 #[derive(Clone, Copy, Debug)]
@@ -57,20 +58,43 @@ impl Namespaces {
     }
 }
 
+/// Names a routed disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RouterId {
+    /// The poller that must get all of its queues, and its key there.
+    pub(crate) poller: usize,
+    pub(crate) key: usize,
+    /// Tells it from a later disk with the same key.
+    pub(crate) serial: Pasid,
+}
+
+/// A BPF function that a client has loaded for its chains.
+pub struct ChainFunction {
+    pub number: u32,
+    pub engine: Compiled,
+    pub _claim: Claim,
+}
+
+impl std::fmt::Debug for ChainFunction {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("ChainFunction").field("number", &self.number).finish_non_exhaustive()
+    }
+}
+
 /// Commands served, by route.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct OpCounts {
     /// From the medium.
     pub direct: u64,
     /// Through the file system.
-    pub kernel: u64,
+    pub relayed: u64,
 }
 
 impl std::ops::Add for OpCounts {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { direct: self.direct + other.direct, kernel: self.kernel + other.kernel }
+        Self { direct: self.direct + other.direct, relayed: self.relayed + other.relayed }
     }
 }
 
@@ -79,7 +103,7 @@ impl std::ops::Add for OpCounts {
 #[repr(align(128))]
 pub struct Counters {
     direct: AtomicU64,
-    kernel: AtomicU64,
+    relayed: AtomicU64,
 }
 
 impl Counters {
@@ -93,8 +117,8 @@ impl Counters {
         self.direct.store(self.direct.load(Relaxed) + count as u64, Relaxed);
     }
 
-    pub fn add_kernel(&self) {
-        self.kernel.store(self.kernel.load(Relaxed) + 1, Relaxed);
+    pub fn add_relayed(&self) {
+        self.relayed.store(self.relayed.load(Relaxed) + 1, Relaxed);
     }
 }
 
@@ -106,9 +130,9 @@ pub struct Client {
     pub(crate) budgets: Budgets,
     pub(crate) dma: DmaSpace<Arc<ClientMemory>>,
     pub(crate) vectors: RwLock<HashMap<u16, (OwnedFd, Claim)>>,
-    pub(crate) functions: RwLock<HashMap<u32, Arc<Function>>>,
+    pub(crate) functions: RwLock<HashMap<u32, Arc<ChainFunction>>>,
     pub(crate) counters: Box<[Counters]>,
-    pub(crate) backlogs: Mutex<Backlogs>,
+    pub(crate) backlogs: Arc<Mutex<Backlogs>>,
     /// CSTS.CFS: set when the client breaks its admin queue, cleared by a reset.
     pub(crate) fatal: AtomicBool,
     /// Whether the host has turned the write cache off.
@@ -135,7 +159,7 @@ impl Client {
             vectors: RwLock::default(),
             functions: RwLock::default(),
             counters: (0..pollers).map(|_| Counters::default()).collect(),
-            backlogs: Mutex::default(),
+            backlogs: Arc::default(),
             fatal: AtomicBool::new(false),
             write_through: AtomicBool::new(false),
             health: Mutex::default(),
@@ -176,7 +200,7 @@ impl Client {
         let sum = |count: fn(&Counters) -> &AtomicU64| {
             self.counters.iter().map(|each| count(each).load(Relaxed)).sum()
         };
-        OpCounts { direct: sum(|each| &each.direct), kernel: sum(|each| &each.kernel) }
+        OpCounts { direct: sum(|each| &each.direct), relayed: sum(|each| &each.relayed) }
     }
 
     /// How many I/O completion queues it has.

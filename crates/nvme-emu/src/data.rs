@@ -3,7 +3,7 @@
 use byway_iommu_model::{Access, Guard};
 use byway_nvme::spec::{Command, PAGE, Status};
 
-use crate::Client;
+use crate::client::Client;
 use crate::dma::{PinnedSegment, Segment};
 use crate::failure::Failure;
 
@@ -14,13 +14,13 @@ const PAGE_BYTES: u64 = PAGE as u64;
 enum Next {
     /// PRP2, which is either the last page or the start of a list.
     Second(u64),
-    /// A list slot at this address.
-    Slot(u64),
+    /// A PRP list entry at this address.
+    ListEntry(u64),
 }
 
 /// The part of a command's buffer that has not been visited yet.
 #[derive(Clone, Debug)]
-pub struct Data<'g> {
+pub struct DataPointer<'g> {
     client: &'g Client,
     guard: &'g Guard<'g>,
     access: Access,
@@ -32,7 +32,7 @@ pub struct Data<'g> {
     next: Next,
 }
 
-impl<'g> Data<'g> {
+impl<'g> DataPointer<'g> {
     /// The `len` bytes that `command` points at, which the device will use with `access`.
     #[inline(always)]
     pub fn new(
@@ -151,18 +151,18 @@ impl<'g> Data<'g> {
         let aligned = |address: u64, to: u64| {
             address.is_multiple_of(to).then_some(address).ok_or(Status::PRP_OFFSET_INVALID)
         };
-        let entry = |slot: u64| -> Result<u64, Failure> {
-            let slot = self.client.whole_segment(self.guard, slot, 8, Access::READ)?;
-            Ok(aligned(slot.view.read(0), PAGE_BYTES)?)
+        let entry = |entry_iova: u64| -> Result<u64, Failure> {
+            let entry = self.client.whole_segment(self.guard, entry_iova, 8, Access::READ)?;
+            Ok(aligned(entry.view.read(0), PAGE_BYTES)?)
         };
         let last = self.rest <= PAGE;
-        let mut slot = match self.next {
+        let mut entry_iova = match self.next {
             Next::Second(page) if last => return Ok((aligned(page, PAGE_BYTES)?, self.next)),
-            Next::Second(slot) | Next::Slot(slot) => aligned(slot, 8)?,
+            Next::Second(entry_iova) | Next::ListEntry(entry_iova) => aligned(entry_iova, 8)?,
         };
-        if !last && slot % PAGE_BYTES == PAGE_BYTES - 8 {
-            slot = entry(slot)?;
+        if !last && entry_iova % PAGE_BYTES == PAGE_BYTES - 8 {
+            entry_iova = entry(entry_iova)?;
         }
-        Ok((entry(slot)?, Next::Slot(slot.wrapping_add(8))))
+        Ok((entry(entry_iova)?, Next::ListEntry(entry_iova.wrapping_add(8))))
     }
 }

@@ -3,54 +3,31 @@
 use std::io;
 use std::num::NonZeroUsize;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
 use byway_iommu_model::{Access, DeviceId, Iommu, Mapping, Pasid, Reader};
-use byway_nvme::memory::Span;
+use byway_media::{Medium, Registration, Registry};
 use byway_nvme::vendor::{Handle, WindowId};
 use rustix::io::Errno;
 use rustix::process::setpriority_process;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use crate::file::Open;
-use crate::interrupt::Interrupter;
-use crate::poller::{Mailbox, Message, Poller, Registration, Registry};
-use crate::process::Processes;
+use crate::budget::Budgets;
+use crate::client::{Client, Namespaces};
+use crate::dma::ClientMemory;
+use crate::file::{KernelFile, Open};
+use crate::file_state::FileState;
+use crate::meter::Meter;
+use crate::poller::{Mailbox, Message, Poller};
+use crate::process::{Process, Processes};
+use crate::shared::Shared;
+use crate::sys::Interrupter;
+use crate::thread::spawn_vital;
 use crate::timing::{Model, Timing};
 use crate::workers::Workers;
-use crate::{Budgets, Client, FileState, KernelFile, Medium, Meter, Namespaces, Process};
-
-/// Starts a thread without which clients and outsiders would hang. If it panics the process ends,
-/// which frees them all.
-pub fn spawn_vital(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    std::thread::Builder::new().name(name.into()).spawn(|| {
-        if catch_unwind(AssertUnwindSafe(run)).is_err() {
-            std::process::abort();
-        }
-    })
-}
-
-/// What the pollers and controllers use in common.
-#[derive(Debug)]
-pub struct Shared {
-    pub iommu: Iommu<Open>,
-    pub media: Vec<Medium>,
-    pub workers: Arc<Workers>,
-    pub processes: Arc<Processes>,
-    pub interrupter: Interrupter,
-    pub timing: Option<Model>,
-}
-
-impl Shared {
-    #[inline]
-    pub fn medium(&self, device: DeviceId) -> Option<&Medium> {
-        self.media.get((device.0 as usize).wrapping_sub(1))
-    }
-}
 
 /// The running device. Dropping it stops the pollers; end every [`Controller`](crate::Controller)
 /// first.
@@ -99,10 +76,7 @@ impl Device {
             .map(|index| Poller::new(index, &device.shared))
             .collect::<io::Result<Vec<_>>>()?;
         if uses_rings {
-            device.registry = Some(Registry::new(
-                pollers.iter().map(Poller::ring),
-                pollers.iter().flat_map(|poller| poller.channels().rings()),
-            )?);
+            device.registry = Some(Registry::new(pollers.iter().map(Poller::transfers))?);
         }
         for poller in pollers {
             device.pollers.push(poller.mailbox());
@@ -170,7 +144,10 @@ impl Device {
     pub fn pin_pollers(&self, cpus: &[usize]) -> io::Result<()> {
         self.pollers.iter().zip(cpus.iter().cycle()).try_for_each(|(poller, &cpu)| {
             let mut set = CpuSet::new();
-            (cpu < CpuSet::MAX_CPU).then(|| set.set(cpu)).ok_or(Errno::INVAL)?;
+            if cpu >= CpuSet::MAX_CPU {
+                return Err(Errno::INVAL.into());
+            }
+            set.set(cpu);
             Ok(sched_setaffinity(Some(*poller.thread.wait()), &set)?)
         })
     }
@@ -194,14 +171,15 @@ impl Device {
         Ok(Hold { _registration: registration.transpose()? })
     }
 
-    /// Whether some medium does DMA to clients' memory, all of which must then exist.
-    pub(crate) fn pins_buffers(&self) -> bool {
-        self.registry.is_some()
-    }
-
-    /// Registered buffers are only faster, so memory that cannot be registered is used as it is.
-    pub(crate) fn register_buffer(&self, memory: &Span) -> Option<Registration> {
-        self.registry.as_ref()?.buffer(memory).ok()
+    /// Maps `len` bytes of a client's memory, for the pollers and for every medium.
+    pub(crate) fn map_memory(
+        &self,
+        budgets: &Budgets,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        len: u64,
+    ) -> Result<ClientMemory, Errno> {
+        ClientMemory::map(&self.shared.media, self.registry.as_ref(), budgets, fd, offset, len)
     }
 }
 

@@ -5,13 +5,12 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use byway_iommu_model::{Access, DmaRegion};
-pub use byway_media::copy_buffers as copy_segments;
-use byway_media::{Buffer, DmaMappings};
+use byway_media::{Buffer, DmaMappings, Medium, Registry};
 use byway_nvme::memory::{HUGE_PAGE, SharedMemory, Span, View};
 use rustix::io::Errno;
 
-use crate::sigbus::RecoverableMapping;
-use crate::{Budgets, Claim, Device};
+use crate::budget::{Budgets, Claim};
+use crate::sys::RecoverableMapping;
 
 /// A mapped region. Commands in flight hold the region, and its unmapping waits for them. Queues
 /// hold only the memory, which then outlives the region.
@@ -26,8 +25,11 @@ pub struct ClientMemory {
 }
 
 impl ClientMemory {
+    /// Maps part of `fd` here and for `media`. There is a `registry` if some medium does DMA through
+    /// io_uring.
     pub fn map(
-        device: &Device,
+        media: &[Medium],
+        registry: Option<&Arc<Registry>>,
         budgets: &Budgets,
         fd: BorrowedFd<'_>,
         offset: u64,
@@ -41,7 +43,7 @@ impl ClientMemory {
             return Err(Errno::INVAL);
         }
         let huge = huge_pages_around(offset, len, size, rustix::param::page_size())
-            .filter(|_| device.pins_buffers());
+            .filter(|_| registry.is_some());
         let claims = [
             budgets.dma_regions.claim(1).ok_or(Errno::DQUOT)?,
             budgets
@@ -49,17 +51,19 @@ impl ClientMemory {
                 .claim(huge.as_ref().map_or(len, |huge| huge.end - huge.start))
                 .ok_or(Errno::DQUOT)?,
         ];
-        // If MADV_COLLAPSE fails, the region works in small pages.
-        let _ = huge.map(|huge| SharedMemory::collapse(fd, huge));
+        if let Some(huge) = huge {
+            // If MADV_COLLAPSE fails, the region works in small pages.
+            let _ = SharedMemory::collapse(fd, huge);
+        }
         let memory = SharedMemory::map(fd, offset, len as usize).and_then(|memory| {
             memory.exclude_from_dumps()?;
             Ok(Span::from(memory))
         });
         let memory =
             memory.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::NOMEM))?;
-        let fixed_buffer = device.register_buffer(&memory);
-        let dma_mappings =
-            DmaMappings::new(&device.shared.media, fixed_buffer, fd, offset, len as usize);
+        // Fixed buffers are only faster, so memory that cannot be registered is used as it is.
+        let fixed_buffer = registry.and_then(|registry| registry.buffer(&memory).ok());
+        let dma_mappings = DmaMappings::new(media, fixed_buffer, fd, offset, len as usize);
         Ok(Self {
             mapping: RecoverableMapping::new(memory).ok_or(Errno::NOMEM)?,
             dma_mappings,

@@ -6,36 +6,67 @@
 //!
 //! Not offered: fused commands, metadata and protection information, SGLs other than one data
 //! block, non-contiguous queues, memory pages other than 4 KiB, and DMA without a descriptor.
+//!
+//! Each group of `mod` lines below is a layer, which imports only from the groups after it;
+//! `tests/layers.rs` checks that. All `unsafe` code is in `sys`.
 
-mod budget;
-mod client;
+// What the shim calls, and the admin queue.
 mod controller;
-mod data;
+
+mod routed_disk;
+
 mod device;
-mod dma;
-mod failure;
-mod file;
-mod interrupt;
-mod meter;
+
+// Scheduling: which queue a poller serves next, and when it sleeps.
 mod poller;
-mod process;
+
+// The services: what an I/O command means.
+mod chains;
+mod plain;
+mod router;
+
+// One request, carried out on a medium of `byway_media` or relayed to the file system.
+mod datapath;
+
+// The state that those layers work on.
+mod shared;
+
+mod queue;
+
 mod request;
-mod share;
-mod shortcut {
-    pub use byway_media::Backends as Channels;
-}
-mod sigbus;
-mod timing;
+
+mod data;
+
+mod client;
+
+mod dma;
+
+mod file;
+
+mod sys;
+
+mod process;
+
 mod workers;
 
-pub use budget::{Budget, Budgets, Claim};
-pub use byway_media::{Medium, NvmePath as Shortcut, pci};
-pub use client::{Client, Namespaces, OpCounts};
-pub use controller::Controller;
-pub use device::{Device, Hold, spawn_vital};
-pub use file::{FileOp, FileState, KernelFile, Served};
-pub use meter::Meter;
-pub use poller::router::{Attachment, RoutedDisk, RouterId};
-pub use process::Process;
-pub use share::Share;
-pub use timing::Timing;
+mod budget;
+
+mod failure;
+mod file_state;
+mod meter;
+mod share;
+mod thread;
+mod timing;
+
+pub use self::budget::{Budget, Budgets, Claim};
+pub use self::client::{Client, Namespaces, OpCounts, RouterId};
+pub use self::controller::Controller;
+pub use self::device::{Device, Hold};
+pub use self::file::{FileOp, KernelFile, Served};
+pub use self::file_state::FileState;
+pub use self::meter::Meter;
+pub use self::process::Process;
+pub use self::routed_disk::{Attachment, RoutedDisk};
+pub use self::share::Share;
+pub use self::thread::spawn_vital;
+pub use self::timing::Timing;

@@ -8,25 +8,12 @@ use std::time::Duration;
 use byway_nvme::traffic::{Latency, Traffic};
 use parking_lot::Mutex;
 
-use crate::request::Op;
-
 /// How a command is counted.
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
     Read,
     Write,
     Other,
-}
-
-impl Kind {
-    #[inline]
-    pub fn of(op: Op) -> Self {
-        match op {
-            Op::Read => Self::Read,
-            Op::Write | Op::Append => Self::Write,
-            _ => Self::Other,
-        }
-    }
 }
 
 #[derive(Debug, Default)]
@@ -40,7 +27,7 @@ struct Part {
 /// The traffic through one window. Clones show the same counts.
 #[derive(Clone, Debug)]
 pub struct Meter {
-    /// One for each poller, and then one for the kernel route.
+    /// One for each poller, and then one for relayed commands.
     parts: Arc<[Part]>,
 }
 
@@ -57,7 +44,7 @@ impl Meter {
         }
     }
 
-    pub(crate) fn count_kernel(&self, kind: Kind, moved: u64) {
+    pub(crate) fn count_relayed(&self, kind: Kind, moved: u64) {
         let part = &self.parts[self.parts.len() - 1];
         for (count, more) in part.kinds[kind as usize].iter().zip([1, moved]) {
             count.fetch_add(more, Relaxed);
@@ -79,8 +66,8 @@ impl Meter {
                 |kind: Kind| part.kinds[kind as usize].each_ref().map(|count| count.load(Relaxed));
             let [[reads, read_bytes], [writes, written_bytes], [others, _]] =
                 [Kind::Read, Kind::Write, Kind::Other].map(counts);
-            let (ops, is_kernel) = (reads + writes + others, index == self.parts.len() - 1);
-            let (direct_ops, kernel_ops) = if is_kernel { (0, ops) } else { (ops, 0) };
+            let (ops, is_relayed) = (reads + writes + others, index == self.parts.len() - 1);
+            let (direct_ops, kernel_ops) = if is_relayed { (0, ops) } else { (ops, 0) };
             let latency = part.latency.lock().clone();
             total += &Traffic {
                 reads,

@@ -16,7 +16,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use slab::Slab;
 
-use crate::FileState;
+use crate::file_state::FileState;
 
 /// A client, a function, or a disk's host.
 #[derive(Debug)]

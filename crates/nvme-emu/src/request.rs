@@ -1,7 +1,5 @@
 //! Turns an I/O command into a checked request.
 
-mod dataset;
-
 use std::sync::atomic::Ordering::Relaxed;
 
 use byway_iommu_model::{Access, DeviceId};
@@ -10,8 +8,12 @@ use byway_nvme::spec::{Command, SECTOR_SHIFT, Status, nvm};
 use byway_nvme::vendor::{self, Handle, MAX_TRANSFER, WindowId};
 use rustix::fs::FallocateFlags;
 
+use crate::client::{Client, Namespaces};
 use crate::failure::{Failure, Outcome};
-use crate::{Client, Namespaces};
+use crate::meter::Kind;
+
+/// The size of one range in a Dataset Management command.
+pub const DATASET_RANGE_BYTES: usize = 16;
 
 /// What a command asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +35,18 @@ pub enum Op {
     },
     /// Dataset Management. The request's bytes are its list of ranges, which may be empty.
     Deallocate,
+}
+
+impl Op {
+    /// How a meter counts it.
+    #[inline]
+    pub fn kind(self) -> Kind {
+        match self {
+            Self::Read => Kind::Read,
+            Self::Write | Self::Append => Kind::Write,
+            _ => Kind::Other,
+        }
+    }
 }
 
 /// A command whose own fields are valid. Whether the client may do it is the IOMMU's to say.
@@ -138,7 +152,7 @@ impl Request {
             let ranges = (command.cdw10 as u8 as usize + 1)
                 * usize::from(command.cdw11 & nvm::DEALLOCATE != 0);
             let flush = Self::standard(&Command { opcode: nvm::FLUSH, ..*command })?;
-            Self { op: Op::Deallocate, len: (ranges * dataset::RANGE) as u64, ..flush }
+            Self { op: Op::Deallocate, len: (ranges * DATASET_RANGE_BYTES) as u64, ..flush }
         } else {
             Self::standard(command)?
         };
@@ -206,7 +220,8 @@ impl Request {
 
     /// The `fallocate` mode that stands in for Write Zeroes.
     pub const ZERO_MODE: u32 = FallocateFlags::ZERO_RANGE.bits();
-    const PUNCH_MODE: u32 = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE).bits();
+    /// The one that deallocates.
+    pub const PUNCH_MODE: u32 = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE).bits();
 
     /// The outcome of a transfer that moved `bytes`.
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! A tenant's claim on the device: its weight, and its rate limits.
+//! A tenant's share of the device: its weight, and its rate limits.
 
 use std::num::{NonZeroU16, NonZeroU64};
 use std::sync::atomic::AtomicU64;
@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 const BURST_NS: u64 = 10_000_000;
 const SECOND_NS: u128 = 1_000_000_000;
 
-/// What a turn did.
+/// What one turn of a queue group asked of its poller.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Work {
+pub struct Cost {
     /// New commands, and the bytes that they or ended chains asked for.
     pub commands: u32,
     pub bytes: usize,
@@ -21,12 +21,12 @@ pub struct Work {
 
 /// One limit, as the time up to which its allowance has been spent.
 #[derive(Debug)]
-struct Pace {
+struct RateLimit {
     per_second: NonZeroU64,
     spent_until_ns: AtomicU64,
 }
 
-impl Pace {
+impl RateLimit {
     /// How much may start now, which is zero until `Err`'s time.
     fn allowance(&self, now_ns: u64) -> Result<u64, u64> {
         let spent_until = self.spent_until_ns.load(Relaxed);
@@ -46,8 +46,8 @@ impl Pace {
 #[derive(Debug)]
 pub struct Share {
     weight: NonZeroU16,
-    commands: Option<Pace>,
-    bytes: Option<Pace>,
+    commands: Option<RateLimit>,
+    bytes: Option<RateLimit>,
     origin: Instant,
 }
 
@@ -65,8 +65,8 @@ impl Share {
         commands_per_second: Option<NonZeroU64>,
         bytes_per_second: Option<NonZeroU64>,
     ) -> Self {
-        let pace = |per_second| Pace { per_second, spent_until_ns: 0.into() };
-        let (commands, bytes) = (commands_per_second.map(pace), bytes_per_second.map(pace));
+        let limit = |per_second| RateLimit { per_second, spent_until_ns: 0.into() };
+        let (commands, bytes) = (commands_per_second.map(limit), bytes_per_second.map(limit));
         Self { weight, commands, bytes, origin: Instant::now() }
     }
 
@@ -81,18 +81,23 @@ impl Share {
 
     /// How many of `wanted` commands of about `bytes_each` may start now, or else when one may.
     pub(crate) fn allow(&self, wanted: u32, bytes_each: u64, now: Instant) -> Result<u32, Instant> {
-        let allowance = |pace: &Option<Pace>| {
-            let allowance = pace.as_ref().map_or(Ok(u64::MAX), |pace| pace.allowance(self.ns(now)));
+        let allowance = |limit: &Option<RateLimit>| {
+            let allowance =
+                limit.as_ref().map_or(Ok(u64::MAX), |limit| limit.allowance(self.ns(now)));
             allowance.map_err(|ns| self.origin + Duration::from_nanos(ns))
         };
         let by_bytes = allowance(&self.bytes)?.div_ceil(bytes_each.max(1));
         Ok(allowance(&self.commands)?.min(by_bytes).min(wanted.into()) as u32)
     }
 
-    /// Pays for `work`, from future allowance if need be.
-    pub(crate) fn spend(&self, work: Work, now: Instant) {
-        self.commands.iter().for_each(|pace| pace.spend(work.commands.into(), self.ns(now)));
-        self.bytes.iter().for_each(|pace| pace.spend(work.bytes as u64, self.ns(now)));
+    /// Pays for `cost`, from future allowance if need be.
+    pub(crate) fn spend(&self, cost: Cost, now: Instant) {
+        if let Some(limit) = &self.commands {
+            limit.spend(cost.commands.into(), self.ns(now));
+        }
+        if let Some(limit) = &self.bytes {
+            limit.spend(cost.bytes as u64, self.ns(now));
+        }
     }
 
     fn ns(&self, time: Instant) -> u64 {
@@ -113,7 +118,7 @@ mod tests {
             match share.allow(16, bytes_each, now) {
                 Ok(commands) => {
                     let bytes = (u64::from(commands) * bytes_each) as usize;
-                    share.spend(Work { commands, bytes, chain_ns: 0 }, now);
+                    share.spend(Cost { commands, bytes, chain_ns: 0 }, now);
                     total += u64::from(commands);
                 }
                 Err(due) => now = due + Duration::from_micros(100),

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::{Event, Medium};
+use crate::Event;
 
 const SECTOR: usize = 512;
 const SIZE: usize = 16 * SECTOR;
@@ -45,8 +45,6 @@ fn contents(memory: &Span) -> Vec<u8> {
 
 struct Fixture {
     image: File,
-    ring: Ring,
-    backends: Backends,
     transfers: Transfers<Plain>,
 }
 
@@ -55,9 +53,8 @@ impl Fixture {
         let image = File::from(SharedMemory::create("image", SIZE).unwrap().1);
         image.write_all_at(&pattern(0, SIZE), 0).unwrap();
         let (fd, align) = (image.try_clone().unwrap().into(), SECTOR);
-        let medium = Medium::Block { fd, start: 0, align, write_align: align, shortcut: None };
-        let backends = Backends::new(&[medium]).unwrap();
-        Self { image, ring: Ring::new().unwrap(), backends, transfers: Transfers::default() }
+        let medium = Medium::Block { fd, start: 0, align, write_align: align, nvme_path: None };
+        Self { image, transfers: Transfers::new(&[medium]).unwrap() }
     }
 
     fn stored(&self) -> Vec<u8> {
@@ -70,16 +67,16 @@ impl Fixture {
         let extents = extents.iter().map(|&(address, len)| Extent { address, len }).collect();
         let buffers = vec![Plain(buffer.clone(), DmaMappings::default())];
         let request = Request { medium: 0, op, extents, buffers };
-        assert_eq!(self.transfers.start(key, request, &mut self.ring, &mut self.backends), None);
+        assert_eq!(self.transfers.start(key, request), None);
     }
 
     /// Runs until a transfer ends. `replace` gets each I/O's identifier and result, and gives the
     /// result to report.
     fn finish(&mut self, mut replace: impl FnMut(u32, i32) -> i32) -> (usize, Result<(), Errno>) {
         loop {
-            self.ring.submit();
-            let Some(completion) = self.ring.pop() else {
-                self.ring.wait(None);
+            self.transfers.ring.submit();
+            let Some(completion) = self.transfers.ring.pop() else {
+                self.transfers.ring.wait(None);
                 continue;
             };
             let Event::Io(io) = Event::of(&completion) else { panic!("nothing is watched") };
@@ -87,8 +84,7 @@ impl Fixture {
                 timeout if timeout == -libc::ETIME => timeout,
                 result => replace(io, result),
             };
-            let Self { ring, backends, transfers, .. } = self;
-            if let Some(ended) = transfers.on_completion(io, result, ring, backends) {
+            if let Some(ended) = self.transfers.on_completion(io, result) {
                 return ended;
             }
         }

@@ -9,8 +9,8 @@ use rustix::io::Errno;
 use slab::Slab;
 
 use super::{Event, Ring};
-use crate::backend::NvmeQueue;
-use crate::{Backends, Op};
+use crate::Op;
+use crate::backend::{Backends, NvmeQueue};
 
 /// The pauses before an I/O's second resubmission, its third, and so on. The last one repeats, since
 /// a medium that stays busy is a stalled one, not a failed one.

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 
-use super::{PassthroughRing, Ring};
+use super::PassthroughRing;
+use crate::Transfers;
 
 /// The kernel's limits on a ring's tables.
 const MAX_BUFFERS: u32 = 1 << 14;
@@ -37,18 +38,18 @@ impl std::fmt::Debug for Registry {
 }
 
 impl Registry {
-    /// Makes empty tables in all the rings.
-    pub fn new<'r>(
-        rings: impl Iterator<Item = &'r Ring>,
-        passthrough_rings: impl Iterator<Item = &'r Arc<PassthroughRing>>,
+    /// Makes empty tables in all the rings of `pollers`.
+    pub fn new<'t, B: 't>(
+        pollers: impl Iterator<Item = &'t Transfers<B>> + Clone,
     ) -> io::Result<Arc<Self>> {
-        let rings: Vec<_> = rings.map(|ring| Arc::clone(&ring.ring)).collect();
+        let rings: Vec<_> = pollers.clone().map(|it| Arc::clone(&it.ring.ring)).collect();
         let files = getrlimit(Resource::Nofile).current.unwrap_or(MAX_FILES).min(MAX_FILES);
         for ring in &rings {
             ring.submitter().register_files_sparse(files as u32)?;
             ring.submitter().register_buffers_sparse(MAX_BUFFERS)?;
         }
-        let passthrough_rings: Vec<_> = passthrough_rings.cloned().collect();
+        let passthrough_rings: Vec<_> =
+            pollers.flat_map(|it| it.backends.rings()).cloned().collect();
         for ring in &passthrough_rings {
             ring.submitter().register_files_sparse(files as u32)?;
         }

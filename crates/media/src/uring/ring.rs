@@ -48,7 +48,7 @@ pub struct Ring {
 
 impl Ring {
     /// Makes a ring.
-    pub fn new() -> io::Result<Self> {
+    pub(crate) fn new() -> io::Result<Self> {
         // Completions raise a flag that the poller checks, instead of interrupting it.
         let ring = IoUring::builder()
             .setup_coop_taskrun()
@@ -82,7 +82,7 @@ impl Ring {
     }
 
     /// Ends the next [`wait`](Self::wait) once another ring of this poller's has a completion.
-    pub fn wake_on(&mut self, ring: RawFd) {
+    pub(crate) fn wake_on(&mut self, ring: RawFd) {
         // SAFETY: it names no memory, and the poller keeps the other ring for as long as this one.
         unsafe {
             self.push(opcode::PollAdd::new(Fd(ring), libc::POLLIN as u32).build(), Event::Wake)
@@ -117,7 +117,7 @@ impl Ring {
     }
 
     /// Sleeps until there is a completion, or for `timeout`. It may return early.
-    pub fn wait(&mut self, timeout: Option<Duration>) {
+    pub(crate) fn wait(&mut self, timeout: Option<Duration>) {
         let _ = match timeout.map(Timespec::from) {
             Some(timeout) => {
                 self.ring.submitter().submit_with_args(1, &SubmitArgs::new().timespec(&timeout))

@@ -60,8 +60,10 @@ impl Usage {
     #[inline]
     pub fn note(&self, command: &Command) {
         if matches!(command.opcode, nvm::READ | nvm::WRITE) {
-            let way = usize::from(command.opcode == nvm::WRITE);
-            for (count, more) in [(&self.0[way], command.block_count()), (&self.0[2 + way], 1)] {
+            let direction = usize::from(command.opcode == nvm::WRITE);
+            for (count, more) in
+                [(&self.0[direction], command.block_count()), (&self.0[2 + direction], 1)]
+            {
                 count.store(count.load(Relaxed) + more, Relaxed);
             }
         }

@@ -11,7 +11,7 @@ use byway_nvme::spec::{Command, Completion, Status, admin};
 
 use super::Controller;
 use super::events::Events;
-use crate::data::Data;
+use crate::data::DataPointer;
 use crate::dma::ClientMemory;
 
 /// A command's dword 0, or why it failed.
@@ -118,7 +118,7 @@ impl Controller<'_> {
     pub(super) fn send(&self, command: &Command, bytes: &[u8]) -> Result<(), Status> {
         let mut reader = Reader::default();
         let guard = reader.enter();
-        Data::new(&self.client, &guard, command, bytes.len(), Access::WRITE)
+        DataPointer::new(&self.client, &guard, command, bytes.len(), Access::WRITE)
             .and_then(|data| data.copy_from(bytes))
             .map_err(|failure| failure.status)
     }

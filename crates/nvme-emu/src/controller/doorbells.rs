@@ -61,7 +61,7 @@ impl Controller<'_> {
     pub(super) fn set_shadows(&mut self, command: &Command) -> Result<(), Status> {
         let [doorbells, event_indexes] = command.dptr.map(|iova| {
             let both = Access::READ.with(Access::WRITE, true);
-            self.lasting(iova, PAGE, PAGE, both).map_err(|_| Status::INVALID_FIELD)
+            self.persistent(iova, PAGE, PAGE, both).map_err(|_| Status::INVALID_FIELD)
         });
         let ((doorbells, first), (event_indexes, second)) = (doorbells?, event_indexes?);
         let admin = self.admin_doorbells().map(|offset| doorbells.load(offset, Acquire));

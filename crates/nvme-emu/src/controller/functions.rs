@@ -1,4 +1,4 @@
-//! Loads storage functions. Compiling takes milliseconds, on the thread of the client that asks.
+//! Loads the functions of chains. Compiling takes milliseconds, on the thread of the client that asks.
 
 use std::sync::Arc;
 
@@ -9,9 +9,8 @@ use byway_nvme::chain::{FUNCTION_LIMIT, MAX_IMAGE_BYTES};
 use byway_nvme::spec::{Command, Status};
 
 use super::Controller;
-use crate::Namespaces;
-use crate::data::Data;
-use crate::poller::Function;
+use crate::client::{ChainFunction, Namespaces};
+use crate::data::DataPointer;
 
 /// What a function is charged beside its instructions: its data, and a mapping of its own.
 const FUNCTION_BYTES: u64 = 64 << 10;
@@ -30,7 +29,7 @@ impl Controller<'_> {
         let claim = self.client.budgets.function_bytes.claim(bytes).ok_or(FUNCTION_LIMIT)?;
         let _one_at_a_time = self.client.budgets.compiler.lock();
         let engine = Compiled::new(program).map_err(|_| Status::INTERNAL_ERROR)?;
-        let function = Arc::new(Function { number: command.cdw11, engine, _claim: claim });
+        let function = Arc::new(ChainFunction { number: command.cdw11, engine, _claim: claim });
         let _replaced = self.client.functions.write().insert(function.number, function);
         Ok(())
     }
@@ -47,7 +46,7 @@ impl Controller<'_> {
         }
         let (mut image, mut reader) = (vec![0; len], Reader::default());
         let guard = reader.enter();
-        Data::new(&self.client, &guard, command, len, Access::READ)
+        DataPointer::new(&self.client, &guard, command, len, Access::READ)
             .and_then(|data| data.copy_to(&mut image))
             .map_err(|failure| failure.status)?;
         Ok(image)

@@ -12,7 +12,6 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Controller, msix, pci};
-use crate::dma::ClientMemory;
 
 /// A reply's payload, and whether BAR0's descriptor goes with it.
 type Reply = (Vec<u8>, bool);
@@ -88,7 +87,7 @@ impl Controller<'_> {
             return self.client.namespaces.shape().map(|_| Vec::new()).ok_or(Errno::NOTSUP);
         };
         let memory =
-            ClientMemory::map(self.device, &self.client.budgets, fd.as_fd(), map.offset, map.size)?;
+            self.device.map_memory(&self.client.budgets, fd.as_fd(), map.offset, map.size)?;
         let access = Access::NONE
             .with(Access::READ, map.flags & wire::DMA_READ != 0)
             .with(Access::WRITE, map.flags & wire::DMA_WRITE != 0);

@@ -32,13 +32,14 @@ use self::features::Features;
 use self::pci::ConfigSpace;
 use self::queues::Queues;
 use self::registers::Registers;
-use crate::{Client, Device, Namespaces};
+use crate::client::{Client, Namespaces};
+use crate::device::Device;
 
-/// The bounds of a nap between looks at a mapped admin doorbell.
-const LEAST_NAP: Duration = Duration::from_micros(50);
-const LONGEST_NAP: Duration = Duration::from_millis(20);
+/// The bounds of the time between looks at a mapped admin doorbell.
+const MIN_POLL_INTERVAL: Duration = Duration::from_micros(50);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How long an event that a poller has noted may wait for a host that rings by message.
-const EVENT_NAP: Duration = Duration::from_millis(200);
+const EVENT_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The shape of a controller's BAR0.
 #[derive(Clone, Copy, Debug)]
@@ -169,13 +170,13 @@ impl<'d> Controller<'d> {
     fn wait_for_message(&mut self, socket: &UnixStream) -> io::Result<()> {
         let mut last_work = Instant::now();
         while self.admin.is_some() && self.client.namespaces.shape().is_some() {
-            let nap = match self.trapped {
-                true => EVENT_NAP,
-                false => (last_work.elapsed() / 4).clamp(LEAST_NAP, LONGEST_NAP),
+            let timeout = match self.trapped {
+                true => EVENT_POLL_INTERVAL,
+                false => (last_work.elapsed() / 4).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL),
             };
-            let nap = Timespec { tv_sec: 0, tv_nsec: nap.subsec_nanos().into() };
+            let timeout = Timespec { tv_sec: 0, tv_nsec: timeout.subsec_nanos().into() };
             let mut fds = [PollFd::new(socket, PollFlags::IN)];
-            if rustix::io::retry_on_intr(|| poll(&mut fds, Some(&nap)))? > 0 {
+            if rustix::io::retry_on_intr(|| poll(&mut fds, Some(&timeout)))? > 0 {
                 break;
             } else if self.run_admin() {
                 last_work = Instant::now();

@@ -13,10 +13,11 @@ use byway_nvme::vendor::MAX_QUEUE_ENTRIES;
 use byway_nvme::wake::WakeFlags;
 
 use super::Controller;
-use crate::Claim;
+use crate::budget::Claim;
 use crate::client::health::Usage;
 use crate::dma::{ClientMemory, PinnedSegment};
-use crate::poller::{Lane, Mailbox, Message, Sq};
+use crate::poller::{Mailbox, Message, PolledGroup};
+use crate::queue::{QueueGroup, Sq};
 
 const CONTIGUOUS: u32 = 1;
 const INTERRUPTS_ENABLED: u32 = 2;
@@ -26,7 +27,7 @@ const INTERRUPTS_ENABLED: u32 = 2;
 struct Cq {
     poller: Arc<Mailbox>,
     /// For a host that rings by message, the flags by which this thread wakes the poller.
-    alarm: Option<WakeFlags>,
+    wake_flags: Option<WakeFlags>,
     usage: Arc<Usage>,
     _claim: Claim,
 }
@@ -65,11 +66,11 @@ impl Controller<'_> {
         if !(1..MAX_QUEUE_ENTRIES).contains(&entries_z) {
             return Err(Status::INVALID_QUEUE_SIZE);
         }
-        self.lasting(iova, PAGE, (entries_z as usize + 1) * size_of::<T>(), access)
+        self.persistent(iova, PAGE, (entries_z as usize + 1) * size_of::<T>(), access)
     }
 
     /// Client memory that stays usable even if the client unmaps it.
-    pub(super) fn lasting(
+    pub(super) fn persistent(
         &self,
         iova: u64,
         align: usize,
@@ -124,28 +125,29 @@ impl Controller<'_> {
             self.ring::<Completion>(command.dptr[0], command.cdw10 >> 16, Access::WRITE)?;
         // A disk's host cannot kick, so it has no use for flags.
         let flags = (command.mptr != 0 && self.client.namespaces.shape().is_none())
-            .then(|| self.lasting(command.mptr, WakeFlags::LEN, WakeFlags::LEN, Access::WRITE));
+            .then(|| self.persistent(command.mptr, WakeFlags::LEN, WakeFlags::LEN, Access::WRITE));
         let (flags, flags_memory) = flags.transpose()?.unzip();
-        let alarm = self.trapped.then(|| SharedMemory::private(WakeFlags::LEN)).transpose();
-        let alarm = alarm.map_err(|_| Status::INTERNAL_ERROR)?.map(Span::from).map(WakeFlags::new);
+        let wake_flags = self.trapped.then(|| SharedMemory::private(WakeFlags::LEN)).transpose();
+        let wake_flags =
+            wake_flags.map_err(|_| Status::INTERNAL_ERROR)?.map(Span::from).map(WakeFlags::new);
         let claim = self.client.budgets.completion_queues.claim(1).ok_or(Status::QUEUE_LIMIT)?;
         let pollers = match self.client.router() {
             Some(router) => &self.device.pollers[router.poller..=router.poller],
             None => &self.device.pollers,
         };
-        let poller = pollers.iter().min_by_key(|poller| poller.lanes.load(Relaxed));
+        let poller = pollers.iter().min_by_key(|poller| poller.groups.load(Relaxed));
         let poller = Arc::clone(poller.ok_or(Status::INTERNAL_ERROR)?);
 
         let cq = DeviceCq::new(ring, self.cq_doorbell(id));
-        let flags = flags.map(WakeFlags::new).or_else(|| alarm.clone());
+        let flags = flags.map(WakeFlags::new).or_else(|| wake_flags.clone());
         let memory = flags_memory.into_iter().chain([memory]).collect();
-        let mut lane = Box::new(Lane::new(Arc::clone(&self.client), id, cq, vector, flags, memory));
-        lane.interrupts_always = self.trapped;
-        self.shadow_lane(&mut lane);
-        let usage = Arc::clone(&lane.usage);
-        poller.lanes.fetch_add(1, Relaxed);
-        poller.send(Message::AddLane(lane));
-        self.queues.cqs.insert(id, Cq { poller, alarm, usage, _claim: claim });
+        let mut group = QueueGroup::new(Arc::clone(&self.client), id, cq, vector, flags, memory);
+        group.interrupts_always = self.trapped;
+        self.shadow_group(&mut group);
+        let usage = Arc::clone(&group.usage);
+        poller.groups.fetch_add(1, Relaxed);
+        poller.send(Message::AddGroup(PolledGroup::new(group, &poller).into()));
+        self.queues.cqs.insert(id, Cq { poller, wake_flags, usage, _claim: claim });
         self.client.queues.fetch_add(1, Relaxed);
         Ok(())
     }
@@ -165,9 +167,9 @@ impl Controller<'_> {
         Ok(())
     }
 
-    fn shadow_lane(&self, lane: &mut Lane) {
+    fn shadow_group(&self, group: &mut QueueGroup) {
         if let Some(shadow) = &self.shadow {
-            lane.shadow(self.cq_doorbell(lane.id), shadow.memory.clone());
+            group.shadow(self.cq_doorbell(group.id), shadow.memory.clone());
         }
     }
 
@@ -186,9 +188,9 @@ impl Controller<'_> {
         drained.recv().map_err(|_| Status::INTERNAL_ERROR)
     }
 
-    fn take_lane(&self, poller: &Mailbox, id: u16) -> Result<Lane, Status> {
+    fn take_group(&self, poller: &Mailbox, id: u16) -> Result<PolledGroup, Status> {
         let (reply, removed) = channel();
-        poller.send(Message::RemoveLane((self.client.pasid, id), reply));
+        poller.send(Message::RemoveGroup((self.client.pasid, id), reply));
         removed.recv().map_err(|_| Status::INTERNAL_ERROR)
     }
 
@@ -197,10 +199,10 @@ impl Controller<'_> {
         let sqs = self.queues.sqs.iter().map(|(&id, &(cq, _))| Ok((cq, id, self.take_sq(cq, id)?)));
         let sqs = sqs.collect::<Result<Vec<_>, Status>>()?;
         for (&id, Cq { poller, .. }) in &self.queues.cqs {
-            let mut lane = Box::new(self.take_lane(poller, id)?);
-            lane.unpark();
-            self.shadow_lane(&mut lane);
-            poller.send(Message::AddLane(lane));
+            let mut group = Box::new(self.take_group(poller, id)?);
+            group.queues.unpark();
+            self.shadow_group(&mut group.queues);
+            poller.send(Message::AddGroup(group));
         }
         sqs.into_iter().for_each(|(cq, id, sq)| self.add_sq(cq, id, sq));
         Ok(())
@@ -209,7 +211,7 @@ impl Controller<'_> {
     /// Has a submission queue polled again if it was parked. Returns whether it exists.
     pub(super) fn wake_sq(&self, id: u16) -> bool {
         let Some((cq, _)) = self.queues.sqs.get(&id) else { return false };
-        if self.queues.cqs[cq].alarm.as_ref().is_some_and(WakeFlags::device_needs_kick) {
+        if self.queues.cqs[cq].wake_flags.as_ref().is_some_and(WakeFlags::device_needs_kick) {
             // Only we write this eventfd, and it cannot fill.
             let _ = rustix::io::write(self.client.kick(), &1u64.to_ne_bytes());
         }
@@ -226,11 +228,11 @@ impl Controller<'_> {
             return Err(Status::INVALID_QUEUE_DELETION);
         }
         let cq = self.queues.cqs.remove(&id).ok_or(Status::INVALID_QUEUE_IDENTIFIER)?;
-        cq.poller.lanes.fetch_sub(1, Relaxed);
+        cq.poller.groups.fetch_sub(1, Relaxed);
         self.client.queues.fetch_sub(1, Relaxed);
-        let lane = self.take_lane(&cq.poller, id);
+        let group = self.take_group(&cq.poller, id);
         cq.usage.add_to(&mut self.queues.past_usage);
-        lane.map(drop)
+        group.map(drop)
     }
 
     pub(super) fn delete_io_queues(&mut self) {

@@ -10,8 +10,9 @@ use byway_nvme::registers::{
 use byway_nvme::vendor::MAX_QUEUE_ENTRIES;
 
 use super::{Controller, Features};
+use crate::client::Namespaces;
 use crate::failure::Failure;
-use crate::{FileOp, Namespaces};
+use crate::file::FileOp;
 
 /// NVMe 1.4.0.
 pub const VERSION: u32 = 0x0001_0400;

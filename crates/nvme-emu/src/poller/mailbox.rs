@@ -7,34 +7,33 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use byway_iommu_model::Pasid;
-use byway_nvme::spec::Command;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::Pid;
 
-use super::chain::Run;
-use super::{Lane, Sq, Ticket};
-use crate::failure::Outcome;
+use super::PolledGroup;
+use crate::chains::Task;
+use crate::datapath::{Inbox, Relayed};
+use crate::queue::Sq;
+use crate::router::RouterMessage;
 
 /// A client's completion queue.
-pub type LaneId = (Pasid, u16);
+pub type GroupId = (Pasid, u16);
 
 /// Something for a poller to do.
 #[derive(Debug)]
 pub enum Message {
-    AddLane(Box<Lane>),
-    AddSq(LaneId, Sq),
+    AddGroup(Box<PolledGroup>),
+    AddSq(GroupId, Sq),
     /// Stops taking commands from a submission queue, and hands it back when those taken are done.
-    RemoveSq(LaneId, u16, Sender<Sq>),
-    /// Hands back a lane that has no submission queues left.
-    RemoveLane(LaneId, Sender<Lane>),
-    /// The file system has served a command.
-    Done(Ticket, Outcome),
-    /// The command should be translated again.
-    Retry(Ticket, Command),
+    RemoveSq(GroupId, u16, Sender<Sq>),
+    /// Hands back a group that has no submission queues left.
+    RemoveGroup(GroupId, Sender<PolledGroup>),
+    /// A relayed request has come back.
+    Relayed(Relayed),
     /// The file system has served some hops of a chain.
-    Chain(Box<Run>),
+    Chain(Box<Task>),
     /// Something to do to a routed disk.
-    Router(super::router::Order),
+    Router(RouterMessage),
     Stop,
 }
 
@@ -45,8 +44,8 @@ pub struct Mailbox {
     unread: AtomicBool,
     asleep: AtomicBool,
     wake: OwnedFd,
-    /// How many lanes the poller has been given, for choosing among pollers.
-    pub lanes: AtomicUsize,
+    /// How many queue groups the poller has been given, for choosing among pollers.
+    pub groups: AtomicUsize,
     /// The poller's thread, once it runs.
     pub thread: OnceLock<Pid>,
 }
@@ -61,7 +60,7 @@ impl Mailbox {
                 unread: false.into(),
                 asleep: false.into(),
                 wake,
-                lanes: 0.into(),
+                groups: 0.into(),
                 thread: OnceLock::new(),
             },
             receiver,
@@ -95,5 +94,17 @@ impl Mailbox {
             block();
         }
         self.asleep.store(false, SeqCst);
+    }
+}
+
+impl Inbox<Relayed> for Mailbox {
+    fn deliver(&self, message: Relayed) {
+        self.send(Message::Relayed(message));
+    }
+}
+
+impl Inbox<Box<Task>> for Mailbox {
+    fn deliver(&self, task: Box<Task>) {
+        self.send(Message::Chain(task));
     }
 }

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use byway_nvme::spin::{Courtesy, SpinBudget};
 
-use super::Lane;
 use super::elbow_room::ElbowRoom;
-use crate::interrupt::Interrupter;
+use crate::queue::QueueGroup;
+use crate::sys::Interrupter;
 
 const MAX_SPIN: Duration = Duration::from_micros(200);
 /// A host on another CPU that was answered this recently is taken to be about to ask again.
@@ -70,12 +70,12 @@ impl Pace {
         self.cpu = rustix::thread::sched_getcpu() as u32;
     }
 
-    /// Tells a lane's host of its completions, if it has any.
+    /// Tells a queues's host of its completions, if it has any.
     #[inline]
-    pub fn answer(&mut self, lane: &mut Lane, interrupter: &Interrupter) {
-        lane.show_cpu(self.cpu);
-        if lane.notify(interrupter) {
-            let is_here = lane.host_is_on(self.cpu);
+    pub fn answer(&mut self, queues: &mut QueueGroup, interrupter: &Interrupter) {
+        queues.set_device_cpu(self.cpu);
+        if queues.notify(interrupter) {
+            let is_here = queues.host_is_on(self.cpu);
             self.answered_here |= is_here;
             self.answered_elsewhere |= !is_here;
         }

@@ -6,72 +6,70 @@
 
 use arrayvec::ArrayVec;
 use byway_iommu_model::{DeviceId, Pasid, Table};
+use byway_media::Medium;
 use byway_nvme::memory::{Stream, View};
 use byway_nvme::spec::Command;
 use byway_nvme::vendor::WindowId;
 
-use super::engine::{BATCH, Turn};
-use super::memory::Copy;
-use super::{Lane, Ticket};
-use crate::Medium;
-use crate::data::Data;
+use super::{BATCH, Copy};
 use crate::file::Open;
-use crate::meter::Kind;
+use crate::queue::{Permit, QueueGroup};
 use crate::request::{Op, Request};
+use crate::shared::Translator;
 
 /// Writes of this many bytes in one turn go around the cache, which spares reading the blocks that
 /// they replace. For fewer, waiting for the stores to reach memory costs more than that saves.
 const STREAM_BYTES: usize = 8 << 10;
 
-/// What the IOMMU last allowed, which the next command is likely to ask for again.
+/// The window that the IOMMU last allowed, which the next command is likely to name again.
 #[derive(Clone, Copy)]
-struct Allowed<'g> {
-    asked: (DeviceId, WindowId, bool),
+struct CachedWindow<'g> {
+    key: (DeviceId, WindowId, bool),
     table: &'g Table,
     open: &'g Open,
     medium: View<'g>,
 }
 
 /// The copies of one turn, to and from windows of `pasid`.
-pub struct Burst<'g> {
-    turn: Turn<'g>,
+pub struct CopyBatch<'g> {
+    translator: Translator<'g>,
     pasid: Pasid,
     poller: usize,
-    allowed: Option<Allowed<'g>>,
-    copies: ArrayVec<(Ticket, Copy<'g>), BATCH>,
+    cached: Option<CachedWindow<'g>>,
+    copies: ArrayVec<(Permit, Copy<'g>), BATCH>,
     /// Writes to two places.
-    twins: ArrayVec<(Ticket, [Copy<'g>; 2]), BATCH>,
+    twins: ArrayVec<(Permit, [Copy<'g>; 2]), BATCH>,
     written: usize,
 }
 
-impl<'g> Burst<'g> {
+impl<'g> CopyBatch<'g> {
     #[inline(always)]
-    pub fn new(turn: Turn<'g>, pasid: Pasid, poller: usize) -> Self {
+    pub fn new(translator: Translator<'g>, pasid: Pasid, poller: usize) -> Self {
         Self {
-            turn,
+            translator,
             twins: ArrayVec::new(),
             pasid,
             poller,
-            allowed: None,
+            cached: None,
             copies: ArrayVec::new(),
             written: 0,
         }
     }
 
     /// Takes a request if it is one copy, and returns its length. Anything else, a mistake
-    /// included, is left untouched for the general path.
+    /// included, is left untouched for [`Datapath::serve`](super::Datapath::serve).
     #[inline(always)]
-    pub fn add(&mut self, ticket: Ticket, command: &Command, request: &Request) -> Option<usize> {
+    pub fn add(&mut self, permit: Permit, command: &Command, request: &Request) -> Option<usize> {
         let (copy, open) = self.plan(command, request)?;
         self.count(open, request);
-        self.push(ticket, copy);
+        self.push(permit, copy);
         Some(request.len as usize)
     }
 
     /// As [`add`](Self::add), for a write whose bytes go to two places.
     pub fn add_twins(
         &mut self,
-        ticket: Ticket,
+        permit: Permit,
         command: &Command,
         [first, second]: [&Request; 2],
     ) -> Option<usize> {
@@ -79,7 +77,7 @@ impl<'g> Burst<'g> {
         let (other, other_open) = self.plan(command, second)?;
         self.count(open, first);
         self.count(other_open, second);
-        self.twins.push((ticket, [one, other]));
+        self.twins.push((permit, [one, other]));
         Some(2 * first.len as usize)
     }
 
@@ -89,14 +87,13 @@ impl<'g> Burst<'g> {
         if !(is_write || request.op == Op::Read) || request.fua {
             return None;
         }
-        let asked = (request.device, request.window, is_write);
-        let allowed = match &self.allowed {
-            Some(allowed) if allowed.asked == asked => allowed,
-            _ => self.allowed.insert(self.ask(asked, request)?),
+        let key = (request.device, request.window, is_write);
+        let cached = match &self.cached {
+            Some(cached) if cached.key == key => cached,
+            _ => self.cached.insert(self.authorize(key, request)?),
         };
-        let Turn { client, guard, .. } = self.turn;
-        let data = Data::new(client, guard, command, len, request.buffer_access()?).ok()?;
-        Some((Copy::plan(request, allowed.table, allowed.medium, data)?, allowed.open))
+        let data = self.translator.buffer(command, len, request.buffer_access()?).ok()?;
+        Some((Copy::plan(request, cached.table, cached.medium, data)?, cached.open))
     }
 
     #[inline(always)]
@@ -105,18 +102,22 @@ impl<'g> Burst<'g> {
             open.state.note_direct_write();
             self.written += request.len as usize;
         }
-        open.meter.count_direct(self.poller, Kind::of(request.op), request.len);
+        open.meter.count_direct(self.poller, request.op.kind(), request.len);
     }
 
-    /// Takes a copy that the general path has planned.
+    /// Takes a copy that `Datapath::serve` has planned.
     #[inline(always)]
-    pub fn push(&mut self, ticket: Ticket, copy: Copy<'g>) {
-        self.copies.push((ticket, copy));
+    pub fn push(&mut self, permit: Permit, copy: Copy<'g>) {
+        self.copies.push((permit, copy));
     }
 
     #[inline(always)]
-    fn ask(&self, asked: (DeviceId, WindowId, bool), request: &Request) -> Option<Allowed<'g>> {
-        let Turn { shared, guard, .. } = self.turn;
+    fn authorize(
+        &self,
+        key: (DeviceId, WindowId, bool),
+        request: &Request,
+    ) -> Option<CachedWindow<'g>> {
+        let Translator { shared, guard, .. } = self.translator;
         let Medium::Memory(medium) =
             shared.medium(request.device).filter(|_| shared.timing.is_none())?
         else {
@@ -130,8 +131,8 @@ impl<'g> Burst<'g> {
         if request.op == Op::Write && window.file.state.has_dead_writers() {
             return None;
         }
-        Some(Allowed {
-            asked,
+        Some(CachedWindow {
+            key,
             table: window.mapping.table(guard).get(),
             open: &window.file,
             medium: medium.view(),
@@ -140,7 +141,7 @@ impl<'g> Burst<'g> {
 
     /// Makes the copies, and completes their commands.
     #[inline(always)]
-    pub fn run(&self, lane: &mut Lane) {
+    pub fn run(&self, queues: &mut QueueGroup) {
         let mut stream = (self.written >= STREAM_BYTES).then(Stream::default);
         // A lone copy has nothing to overlap with, and its own accesses do better.
         if self.copies.len() > 1 {
@@ -148,21 +149,21 @@ impl<'g> Burst<'g> {
         }
         self.copies.iter().for_each(|(_, copy)| copy.move_bytes(stream.as_mut()));
         drop(stream);
-        self.turn.client.counters[self.poller].add_direct_ops(self.copies.len());
+        self.translator.client.counters[self.poller].add_direct_ops(self.copies.len());
         // Together, because the host is polling the lines that they go to.
-        self.copies.iter().for_each(|(ticket, copy)| lane.complete(*ticket, copy.outcome()));
+        self.copies.iter().for_each(|(permit, copy)| queues.complete(*permit, copy.outcome()));
         if !self.twins.is_empty() {
-            self.run_twins(lane);
+            self.run_twins(queues);
         }
     }
 
     #[inline(never)]
-    fn run_twins(&self, lane: &mut Lane) {
+    fn run_twins(&self, queues: &mut QueueGroup) {
         let mut stream = Stream::default();
         self.twins.iter().flat_map(|(_, copies)| copies).for_each(|copy| copy.prefetch(true));
         self.twins.iter().for_each(|(_, [one, other])| one.write_with(other, &mut stream));
         drop(stream);
-        self.turn.client.counters[self.poller].add_direct_ops(2 * self.twins.len());
-        self.twins.iter().for_each(|(ticket, [one, _])| lane.complete(*ticket, one.outcome()));
+        self.translator.client.counters[self.poller].add_direct_ops(2 * self.twins.len());
+        self.twins.iter().for_each(|(permit, [one, _])| queues.complete(*permit, one.outcome()));
     }
 }

@@ -13,14 +13,13 @@ use byway_nvme::notify::verdict::{
 use byway_nvme::notify::{Context, Notice, NotifyQueues, op, task};
 use byway_nvme::spec::Status;
 
-use super::session::Session;
-use super::{Arrival, Outbox};
-use crate::data::Data;
+use super::function::AttachedFunction;
+use super::{DiskQueues, GuestCommand};
+use crate::data::DataPointer;
+use crate::datapath::{Copy, Datapath, Issuer, Progress, RouterStep};
 use crate::failure::{Failure, Outcome};
-use crate::poller::Ticket;
-use crate::poller::engine::{Engine, Step, Turn};
-use crate::poller::memory::Copy;
 use crate::request::{Op, Request};
+use crate::shared::Translator;
 
 /// A status code and its type.
 pub const STATUS_BITS: u16 = 0x7ff;
@@ -29,8 +28,8 @@ const MAX_VERDICTS: u8 = 8;
 const PATHS: u8 = FAST | TWIN | FUNCTION;
 
 #[derive(Debug)]
-pub struct Flight {
-    arrival: Arrival,
+pub struct RoutedCommand {
+    guest: GuestCommand,
     pub context: Context,
     slot: Option<u8>,
     /// The present verdict, its paths that have not finished, and the generation that it was given in.
@@ -40,12 +39,12 @@ pub struct Flight {
     verdicts: u8,
 }
 
-impl Flight {
-    pub(super) fn new(arrival: Arrival, context: Context, generation: u32) -> Self {
-        Self { arrival, context, slot: None, verdict: 0, pending: 0, generation, verdicts: 0 }
+impl RoutedCommand {
+    pub(super) fn new(guest: GuestCommand, context: Context, generation: u32) -> Self {
+        Self { guest, context, slot: None, verdict: 0, pending: 0, generation, verdicts: 0 }
     }
 
-    /// The flight after its first verdict has been carried out.
+    /// The command after its first verdict has been carried out.
     pub fn sent(mut self, verdict: u8) -> Self {
         self.begin(verdict, self.generation);
         self
@@ -57,43 +56,52 @@ impl Flight {
         self.context = Context { status: 0, failed: 0, answer: Default::default(), ..self.context };
     }
 
-    pub fn step_name(key: usize, leg: usize) -> u16 {
-        (key << 1 | leg) as u16
+    /// Names the step to one of the verdict's two positions, for the command that has this `key`.
+    pub fn step(&self, key: usize, leg: u8) -> RouterStep {
+        RouterStep { group: self.guest.permit.group, command: key as u16, leg }
     }
 
     pub fn uses_files_before(&self, generation: u32) -> bool {
         self.pending & (FAST | TWIN) != 0 && self.generation != generation
     }
 
-    fn data<'g>(&'g self, guard: &'g Guard<'g>, access: Access) -> Result<Data<'g>, Failure> {
-        Data::new(
-            &self.arrival.client,
+    fn data<'g>(
+        &'g self,
+        guard: &'g Guard<'g>,
+        access: Access,
+    ) -> Result<DataPointer<'g>, Failure> {
+        DataPointer::new(
+            &self.guest.client,
             guard,
-            &self.arrival.command,
+            &self.guest.command,
             self.context.len as usize,
             access,
         )
     }
 }
 
-/// What a session needs of its poller while it works.
-pub struct Pass<'p, 'g> {
-    engine: &'p mut Engine,
+/// What routed commands need of their poller while their steps run.
+pub struct StepContext<'p, 'g> {
+    datapath: &'p mut Datapath,
     /// Its client's memory is the slots.
-    slots: Turn<'g>,
-    pub(super) outbox: &'p mut Outbox,
+    slots: Translator<'g>,
+    pub(super) disk: &'p mut DiskQueues,
     /// Steps to and from slots. They are copied together, so that their cache misses overlap.
-    copies: Vec<(u16, Copy<'g>)>,
+    copies: Vec<(RouterStep, Copy<'g>)>,
 }
 
-impl<'p, 'g> Pass<'p, 'g> {
-    pub(super) fn new(engine: &'p mut Engine, slots: Turn<'g>, outbox: &'p mut Outbox) -> Self {
-        Self { engine, slots, outbox, copies: Vec::new() }
+impl<'p, 'g> StepContext<'p, 'g> {
+    pub(super) fn new(
+        datapath: &'p mut Datapath,
+        slots: Translator<'g>,
+        disk: &'p mut DiskQueues,
+    ) -> Self {
+        Self { datapath, slots, disk, copies: Vec::new() }
     }
 }
 
 /// Whether a verdict makes sense, and keeps the function's buffer to one writer at a time.
-fn is_sound(verdict: u8, context: &Context) -> bool {
+fn is_valid(verdict: u8, context: &Context) -> bool {
     let (paths, reading) = ((verdict & PATHS).count_ones(), context.op == op::READ);
     let task = match u8::try_from(context.task) {
         _ if verdict & FUNCTION == 0 => true,
@@ -110,7 +118,7 @@ fn is_sound(verdict: u8, context: &Context) -> bool {
     }
 }
 
-impl Session {
+impl AttachedFunction {
     /// The request for one of a verdict's two files. Whether it is allowed is the IOMMU's to say.
     #[inline]
     pub(super) fn request(&self, context: &Context, leg: usize) -> Result<Request, Failure> {
@@ -130,46 +138,51 @@ impl Session {
     }
 
     /// Carries out a verdict; `None` stands for a classifier that faulted.
-    pub(super) fn dispatch(&mut self, pass: &mut Pass<'_, '_>, key: usize, verdict: Option<u8>) {
-        let flight = &mut self.flights[key];
+    pub(super) fn dispatch(
+        &mut self,
+        cx: &mut StepContext<'_, '_>,
+        key: usize,
+        verdict: Option<u8>,
+    ) {
+        let routed = &mut self.commands[key];
         let Some(verdict) = verdict.filter(|&verdict| {
-            is_sound(verdict, &flight.context) && flight.verdicts < MAX_VERDICTS
+            is_valid(verdict, &routed.context) && routed.verdicts < MAX_VERDICTS
         }) else {
-            return self.land(pass, key, Some(Err(Status::INTERNAL_ERROR.into())));
+            return self.retire(cx, key, Some(Err(Status::INTERNAL_ERROR.into())));
         };
-        let Context { op, len, .. } = flight.context;
+        let Context { op, len, .. } = routed.context;
         if verdict == ZEROS {
-            let zeroed = flight
-                .data(pass.slots.guard, Access::WRITE)
+            let zeroed = routed
+                .data(cx.slots.guard, Access::WRITE)
                 .and_then(|mut data| data.visit(len as usize, |_, part| part.view.zero()));
-            flight.arrival.client.counters[pass.engine.index].add_direct();
-            return self.land(pass, key, Some(zeroed.map(|()| 0)));
+            routed.guest.client.counters[cx.datapath.poller].add_direct();
+            return self.retire(cx, key, Some(zeroed.map(|()| 0)));
         } else if verdict == 0 {
-            return self.complete(pass, key);
+            return self.complete(cx, key);
         }
 
         let wants_slot = verdict & (FUNCTION | BUFFER) != 0 || (verdict & PATHS).count_ones() > 1;
-        let fresh = wants_slot && flight.slot.is_none();
+        let fresh = wants_slot && routed.slot.is_none();
         if fresh {
-            let Some(slot) = self.free_slots.pop() else { return self.land(pass, key, None) };
-            flight.slot = Some(slot);
+            let Some(slot) = self.free_slots.pop() else { return self.retire(cx, key, None) };
+            routed.slot = Some(slot);
         }
         // The function always gets the guest's data, not what an earlier step made of it.
-        if let (op::WRITE, true, Some(slot)) = (op, fresh || verdict & FUNCTION != 0, flight.slot) {
+        if let (op::WRITE, true, Some(slot)) = (op, fresh || verdict & FUNCTION != 0, routed.slot) {
             let buffer = self.queues.slot(slot, len as usize);
-            let copy = |mut data: Data<'_>| {
+            let copy = |mut data: DataPointer<'_>| {
                 data.visit(buffer.len(), |done, part| {
                     buffer.slice(done, part.view.len()).copy_from_view(part.view)
                 })
             };
-            if let Err(failure) = flight.data(pass.slots.guard, Access::READ).and_then(copy) {
-                return self.land(pass, key, Some(Err(failure)));
+            if let Err(failure) = routed.data(cx.slots.guard, Access::READ).and_then(copy) {
+                return self.retire(cx, key, Some(Err(failure)));
             }
         }
 
-        flight.begin(verdict, self.generation);
-        if let (FUNCTION, Some(slot)) = (verdict & FUNCTION, flight.slot) {
-            let Context { offset, fua, task, .. } = flight.context;
+        routed.begin(verdict, self.generation);
+        if let (FUNCTION, Some(slot)) = (verdict & FUNCTION, routed.slot) {
+            let Context { offset, fua, task, .. } = routed.context;
             self.queues.notices.push(&Notice {
                 offset,
                 len: len as u32,
@@ -179,80 +192,80 @@ impl Session {
                 task: task as u8,
             });
             (self.notified[usize::from(slot)], self.unpublished) = (Some(key), true);
-            self.notices_out += 1;
+            self.notices_in_flight += 1;
         }
         for leg in (0..2).filter(|leg| verdict & FAST << leg != 0) {
-            self.start_step(pass, Flight::step_name(key, leg), verdict & KERNEL != 0);
+            self.start_step(cx, self.commands[key].step(key, leg), verdict & KERNEL != 0);
         }
     }
 
-    fn start_step(&mut self, pass: &mut Pass<'_, '_>, step: u16, kernel: bool) {
-        let flight = &self.flights[usize::from(step >> 1)];
-        let ticket = Ticket { sq: 0, cid: step, ..flight.arrival.ticket };
-        let request = match self.request(&flight.context, usize::from(step & 1)) {
+    fn start_step(&mut self, cx: &mut StepContext<'_, '_>, step: RouterStep, must_relay: bool) {
+        let routed = &self.commands[usize::from(step.command)];
+        let issuer = Issuer::Router(step);
+        let request = match self.request(&routed.context, step.leg.into()) {
             Ok(request) => request,
-            Err(failure) => return self.note(step, Err(failure)),
+            Err(failure) => return self.on_started(step, Err(failure)),
         };
-        let (guest, command) = (Arc::clone(&flight.arrival.client), flight.arrival.command);
-        let started = match flight.slot.filter(|_| request.buffer_access().is_some()) {
+        let (client, command) = (Arc::clone(&routed.guest.client), routed.guest.command);
+        let started = match routed.slot.filter(|_| request.buffer_access().is_some()) {
             Some(slot) => {
                 let (iova, len) = (NotifyQueues::slot_offset(slot) as u64, request.len as u32);
-                match pass.engine.serve(
-                    pass.slots,
+                match cx.datapath.serve(
+                    cx.slots,
                     self.pasid,
-                    ticket,
+                    issuer,
                     &command.with_buffer(iova, len),
                     request,
-                    kernel,
+                    must_relay,
                 ) {
-                    Ok(Step::Copy(copy)) => {
-                        guest.counters[pass.engine.index].add_direct();
-                        return pass.copies.push((step, copy));
+                    Ok(Progress::Copy(copy)) => {
+                        client.counters[cx.datapath.poller].add_direct();
+                        return cx.copies.push((step, copy));
                     }
                     other => other,
                 }
             }
-            None => pass.engine.serve(
-                Turn { client: &guest, ..pass.slots },
+            None => cx.datapath.serve(
+                Translator { client: &client, ..cx.slots },
                 self.pasid,
-                ticket,
+                issuer,
                 &command,
                 request,
-                kernel,
+                must_relay,
             ),
         };
-        if matches!(started, Ok(Step::Copy(_) | Step::Done(_))) {
-            guest.counters[pass.engine.index].add_direct();
+        if matches!(started, Ok(Progress::Copy(_) | Progress::Done(_))) {
+            client.counters[cx.datapath.poller].add_direct();
         }
-        self.note(step, started);
+        self.on_started(step, started);
     }
 
-    /// Records how a step started, for [`settle`](Self::settle).
-    pub(super) fn note(&mut self, step: u16, started: Result<Step<'_>, Failure>) {
+    /// Records how a step started, for [`run_ready_steps`](Self::run_ready_steps).
+    pub(super) fn on_started(&mut self, step: RouterStep, started: Result<Progress<'_>, Failure>) {
         let outcome = match started {
-            Ok(Step::Started) => return,
-            Ok(Step::Deferred) => None,
-            Ok(Step::Copy(copy)) => Some(copy.run()),
-            Ok(Step::Done(outcome)) => Some(outcome),
+            Ok(Progress::Started) => return,
+            Ok(Progress::Deferred) => None,
+            Ok(Progress::Copy(copy)) => Some(copy.run()),
+            Ok(Progress::Done(outcome)) => Some(outcome),
             Err(failure) => Some(Err(failure)),
         };
         self.events.push_back((step, outcome));
     }
 
     /// Takes up the steps that have ended, and runs every copy that this leads to.
-    pub(super) fn settle(&mut self, pass: &mut Pass<'_, '_>) {
+    pub(super) fn run_ready_steps(&mut self, cx: &mut StepContext<'_, '_>) {
         loop {
-            self.events.extend(pass.copies.drain(..).map(|(step, copy)| (step, Some(copy.run()))));
+            self.events.extend(cx.copies.drain(..).map(|(step, copy)| (step, Some(copy.run()))));
             for _ in 0..self.events.len() {
                 match self.events.pop_front() {
                     Some((step, Some(outcome))) => {
-                        self.on_finished(pass, usize::from(step >> 1), FAST << (step & 1), outcome)
+                        self.on_finished(cx, usize::from(step.command), FAST << step.leg, outcome)
                     }
-                    Some((step, None)) => self.start_step(pass, step, false),
+                    Some((step, None)) => self.start_step(cx, step, false),
                     None => {}
                 }
             }
-            if pass.copies.is_empty() {
+            if cx.copies.is_empty() {
                 break;
             }
         }
@@ -260,41 +273,41 @@ impl Session {
 
     pub(super) fn on_finished(
         &mut self,
-        pass: &mut Pass<'_, '_>,
+        cx: &mut StepContext<'_, '_>,
         key: usize,
         path: u8,
         outcome: Outcome,
     ) {
-        let flight = &mut self.flights[key];
-        flight.pending &= !path;
+        let routed = &mut self.commands[key];
+        routed.pending &= !path;
         if let Err(failure) = outcome {
-            flight.context.failed |= path;
-            flight.context.status = failure.status.0;
+            routed.context.failed |= path;
+            routed.context.status = failure.status.0;
         }
-        let hooks = if flight.context.failed == 0 { HOOK } else { HOOK | HOOK_ON_ERROR };
-        if flight.pending != 0 {
+        let hooks = if routed.context.failed == 0 { HOOK } else { HOOK | HOOK_ON_ERROR };
+        if routed.pending != 0 {
             return;
         }
         // A dead function's windows refuse writes, which the next function must then make.
-        self.leaving |= self.client.is_known_dead();
-        if self.leaving {
-            self.land(pass, key, None);
-        } else if flight.verdict & hooks == 0 {
-            self.complete(pass, key);
+        self.detaching |= self.client.is_known_dead();
+        if self.detaching {
+            self.retire(cx, key, None);
+        } else if routed.verdict & hooks == 0 {
+            self.complete(cx, key);
         } else {
-            flight.context.finished = flight.verdict;
-            let verdict = self.classifier.run(&mut flight.context);
-            self.dispatch(pass, key, verdict);
+            routed.context.finished = routed.verdict;
+            let verdict = self.classifier.run(&mut routed.context);
+            self.dispatch(cx, key, verdict);
         }
     }
 
-    /// Ends a flight with its status, and gives the guest what was read into its slot.
-    fn complete(&mut self, pass: &mut Pass<'_, '_>, key: usize) {
-        let flight = &self.flights[key];
+    /// Ends a command with its status, and gives the guest what was read into its slot.
+    fn complete(&mut self, cx: &mut StepContext<'_, '_>, key: usize) {
+        let routed = &self.commands[key];
         let outcome =
-            match (Status(flight.context.status & STATUS_BITS), flight.context.op, flight.slot) {
+            match (Status(routed.context.status & STATUS_BITS), routed.context.op, routed.slot) {
                 (Status::SUCCESS, op::READ, Some(slot)) => {
-                    flight.data(pass.slots.guard, Access::WRITE).and_then(|mut data| {
+                    routed.data(cx.slots.guard, Access::WRITE).and_then(|mut data| {
                         let buffer = self.queues.slot(slot, data.left());
                         data.visit(buffer.len(), |done, part| {
                             part.view.copy_from_view(buffer.slice(done, part.view.len()))
@@ -304,16 +317,16 @@ impl Session {
                 (Status::SUCCESS, ..) => Ok(()),
                 (status, ..) => Err(status.into()),
             };
-        self.land(pass, key, Some(outcome.map(|()| 0)));
+        self.retire(cx, key, Some(outcome.map(|()| 0)));
     }
 
-    /// Removes a flight. With no outcome its command waits, and will start again from the beginning.
-    fn land(&mut self, pass: &mut Pass<'_, '_>, key: usize, outcome: Option<Outcome>) {
-        let Flight { arrival, slot, .. } = self.flights.remove(key);
+    /// Removes a command. With no outcome it waits, and will start again from the beginning.
+    fn retire(&mut self, cx: &mut StepContext<'_, '_>, key: usize, outcome: Option<Outcome>) {
+        let RoutedCommand { guest, slot, .. } = self.commands.remove(key);
         self.free_slots.extend(slot);
         match outcome {
-            Some(outcome) => pass.outbox.done.push((arrival.ticket, outcome)),
-            None => pass.outbox.waiting.push_back(arrival),
+            Some(outcome) => cx.disk.done.push((guest.permit, outcome)),
+            None => cx.disk.waiting.push_back(guest),
         }
     }
 }

@@ -1,15 +1,15 @@
 //! Commands on a block medium: turns each into transfers, and keeps its file's state up to date.
 
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use byway_iommu_model::{BlockRange, Table};
-use byway_media::{self as media, Backends, Extent, Medium, Ring, Transfers};
+use byway_media::{self as media, Extent, Medium, Transfers};
 use rustix::io::Errno;
 use slab::Slab;
 
-use super::Ticket;
-use super::engine::{Admitted, Step};
+use super::{Authorized, Issuer, Progress};
 use crate::dma::PinnedSegment;
 use crate::failure::{Failure, Outcome};
 use crate::file::Window;
@@ -17,7 +17,7 @@ use crate::request::{Op, Request};
 
 /// A command that has a transfer in flight.
 struct Pending {
-    ticket: Ticket,
+    issuer: Issuer,
     request: Request,
     window: Arc<Window>,
     /// Makes the table's withdrawal wait. A flush touches no block, and holds none.
@@ -28,10 +28,10 @@ struct Pending {
 }
 
 impl Pending {
-    fn new(admitted: &Admitted<'_>) -> Self {
-        let Admitted { ticket, request, window, .. } = admitted;
-        let (ticket, request, window) = (*ticket, *request, window.pin());
-        Self { ticket, request, window, table: None, sectors: 0..0, moved: 0 }
+    fn new(authorized: &Authorized<'_>) -> Self {
+        let Authorized { issuer, request, window, .. } = authorized;
+        let (issuer, request, window) = (*issuer, *request, window.pin());
+        Self { issuer, request, window, table: None, sectors: 0..0, moved: 0 }
     }
 
     fn medium(&self) -> usize {
@@ -53,21 +53,22 @@ pub struct Transfer {
 impl Transfer {
     /// Translates a read or a write, or returns `None` if it must be relayed.
     pub fn plan(
-        admitted: &Admitted<'_>,
+        authorized: &Authorized<'_>,
         medium: &Medium,
         pin_buffer: impl FnOnce() -> Result<Vec<PinnedSegment>, Failure>,
     ) -> Result<Option<Self>, Failure> {
         let mut extents = Vec::with_capacity(1);
         let visit = |BlockRange { address, len }| extents.push(Extent { address, len });
-        let Some(moved) = admitted.translate(visit) else { return Ok(None) };
-        let op = if admitted.request.op == Op::Write { media::Op::Write } else { media::Op::Read };
-        let (offset, align) = (admitted.request.offset, medium.alignment(op) as u64);
+        let Some(moved) = authorized.translate(visit) else { return Ok(None) };
+        let op =
+            if authorized.request.op == Op::Write { media::Op::Write } else { media::Op::Read };
+        let (offset, align) = (authorized.request.offset, medium.alignment(op) as u64);
         let sectors = match moved {
             0 => offset..offset,
             _ => offset / align * align..(offset + moved as u64).next_multiple_of(align),
         };
-        let (table, buffers) = (Some(admitted.table.pin()), pin_buffer()?);
-        let command = Pending { table, sectors, moved, ..Pending::new(admitted) };
+        let (table, buffers) = (Some(authorized.table.pin()), pin_buffer()?);
+        let command = Pending { table, sectors, moved, ..Pending::new(authorized) };
         let request = media::Request { medium: command.medium(), op, extents, buffers };
         Ok(Some(Self { command, request }))
     }
@@ -75,9 +76,7 @@ impl Transfer {
 
 /// A poller's ring, and its commands in flight on block media.
 pub struct BlockIo {
-    pub ring: Ring,
-    pub channels: Backends,
-    transfers: Transfers<PinnedSegment>,
+    pub transfers: Transfers<PinnedSegment>,
     /// By the key of their transfers.
     commands: Slab<Pending>,
     /// How many of them are writes or flushes.
@@ -85,42 +84,36 @@ pub struct BlockIo {
 }
 
 impl BlockIo {
-    pub fn new(ring: Ring, channels: Backends) -> Self {
-        Self { ring, channels, transfers: Transfers::default(), commands: Slab::new(), writes: 0 }
+    pub fn new(media: &[Medium]) -> io::Result<Self> {
+        Ok(Self { transfers: Transfers::new(media)?, commands: Slab::new(), writes: 0 })
     }
 
     pub fn is_busy(&self) -> bool {
         !self.commands.is_empty()
     }
 
-    pub fn flush<'g>(&mut self, admitted: &Admitted<'_>, _medium: &Medium) -> Step<'g> {
-        let command = Pending::new(admitted);
+    pub fn flush<'g>(&mut self, authorized: &Authorized<'_>) -> Progress<'g> {
+        let command = Pending::new(authorized);
         self.start(Transfer { request: command.flush(), command })
     }
 
-    pub fn start<'g>(&mut self, Transfer { command, request }: Transfer) -> Step<'g> {
+    pub fn start<'g>(&mut self, Transfer { command, request }: Transfer) -> Progress<'g> {
         let Pending { sectors, moved, window, .. } = &command;
         let is_partial = sectors.end - sectors.start != *moved as u64;
         if self.transfers.is_full()
             || (request.op == media::Op::Write
                 && !window.file.state.try_start_write(sectors, is_partial))
         {
-            return Step::Deferred;
+            return Progress::Deferred;
         }
         self.writes += usize::from(request.op != media::Op::Read);
         let key = self.commands.insert(command);
-        self.submit(key, request).map_or(Step::Started, |(_, outcome)| Step::Done(outcome))
+        self.submit(key, request).map_or(Progress::Started, |(_, outcome)| Progress::Done(outcome))
     }
 
     /// Takes the result of one I/O. Returns the command's outcome if that was its last.
-    pub fn on_completion(
-        &mut self,
-        io: usize,
-        _len: u32,
-        result: i32,
-    ) -> Option<(Ticket, Outcome)> {
-        let (key, result) =
-            self.transfers.on_completion(io as u32, result, &mut self.ring, &mut self.channels)?;
+    pub fn on_completion(&mut self, io: u32, result: i32) -> Option<(Issuer, Outcome)> {
+        let (key, result) = self.transfers.on_completion(io, result)?;
         self.on_transfer(key, result)
     }
 
@@ -128,13 +121,13 @@ impl BlockIo {
         &mut self,
         key: usize,
         request: media::Request<PinnedSegment>,
-    ) -> Option<(Ticket, Outcome)> {
-        let result = self.transfers.start(key, request, &mut self.ring, &mut self.channels)?;
+    ) -> Option<(Issuer, Outcome)> {
+        let result = self.transfers.start(key, request)?;
         self.on_transfer(key, result)
     }
 
     /// Ends a command, unless it is a write with Force Unit Access that has yet to flush.
-    fn on_transfer(&mut self, key: usize, result: Result<(), Errno>) -> Option<(Ticket, Outcome)> {
+    fn on_transfer(&mut self, key: usize, result: Result<(), Errno>) -> Option<(Issuer, Outcome)> {
         let command = &mut self.commands[key];
         let (op, was_flush) = (command.request.op, command.table.is_none());
         if op == Op::Write && command.request.fua && result.is_ok() && !was_flush {
@@ -154,6 +147,6 @@ impl BlockIo {
         self.writes -= usize::from(op != Op::Read);
         let result = result.and_then(|()| if was_flush { open.check_durable() } else { Ok(()) });
         let outcome = result.map_err(Failure::from);
-        Some((command.ticket, outcome.and_then(|()| command.request.moved(command.moved))))
+        Some((command.issuer, outcome.and_then(|()| command.request.moved(command.moved))))
     }
 }

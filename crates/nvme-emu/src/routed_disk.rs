@@ -13,20 +13,20 @@ use byway_nvme::spec::Status;
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::classifier::Classifier;
-use super::session::Session;
-use super::{Order, RouterId};
-use crate::dma::ClientMemory;
+use crate::budget::Budgets;
+use crate::client::{Namespaces, RouterId};
+use crate::device::Device;
 use crate::poller::{Mailbox, Message};
-use crate::{Budgets, Device, Namespaces, Process};
+use crate::process::Process;
+use crate::router::{AttachedFunction, Classifier, RouterMessage};
 
 /// A disk whose commands go through a classifier. It outlives the functions that serve it in turn.
 #[derive(Debug)]
 pub struct RoutedDisk {
     id: RouterId,
     poller: Arc<Mailbox>,
-    occupied: Mutex<bool>,
-    vacated: Condvar,
+    is_attached: Mutex<bool>,
+    detached: Condvar,
 }
 
 /// A function's hold on a routed disk. No other can attach until it is dropped.
@@ -38,18 +38,18 @@ impl RoutedDisk {
     pub fn new(device: &Device) -> io::Result<Arc<Self>> {
         let pollers = device.pollers.iter().enumerate();
         let (index, poller) = pollers
-            .min_by_key(|(_, poller)| poller.lanes.load(Relaxed))
+            .min_by_key(|(_, poller)| poller.groups.load(Relaxed))
             .ok_or(io::ErrorKind::NotFound)?;
         let (serial, (reply, key)) = (device.new_pasid(), channel());
-        poller.send(Message::Router(Order::Create(serial, reply)));
+        poller.send(Message::Router(RouterMessage::Create(serial, reply)));
         let id = RouterId { poller: index, key: key.recv().map_err(io::Error::other)?, serial };
-        // It counts as a lane, so that disks spread over the pollers before their guests come.
-        poller.lanes.fetch_add(1, Relaxed);
+        // It counts as a queue group, so that disks spread over the pollers before their guests come.
+        poller.groups.fetch_add(1, Relaxed);
         Ok(Arc::new(Self {
             id,
             poller: Arc::clone(poller),
-            occupied: Mutex::default(),
-            vacated: Condvar::new(),
+            is_attached: Mutex::default(),
+            detached: Condvar::new(),
         }))
     }
 
@@ -74,13 +74,8 @@ impl RoutedDisk {
         }
         let classifier = Classifier::new(classifier)?;
         let (_, fd) = SharedMemory::create("byway-notify", NotifyQueues::BYTES)?;
-        let memory = Arc::new(ClientMemory::map(
-            device,
-            budgets,
-            fd.as_fd(),
-            0,
-            NotifyQueues::BYTES as u64,
-        )?);
+        let memory =
+            Arc::new(device.map_memory(budgets, fd.as_fd(), 0, NotifyQueues::BYTES as u64)?);
         let queues = NotifyQueues::new(memory.mapping.span().clone());
         let client = device.new_client(device.new_pasid(), Namespaces::Files, budgets.clone())?;
         client.set_process(process);
@@ -93,31 +88,31 @@ impl RoutedDisk {
         let interrupt = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let fds = [fd, client.kick().try_clone_to_owned()?, interrupt.try_clone()?];
 
-        if std::mem::replace(&mut *self.occupied.lock(), true) {
+        if std::mem::replace(&mut *self.is_attached.lock(), true) {
             return Err(io::Error::new(
                 io::ErrorKind::ResourceBusy,
                 "the disk has a function already",
             ));
         }
-        let session = Session::new(classifier, queues, client, interrupt, pasid, offer);
-        self.poller.send(Message::Router(Order::Attach(self.id, Box::new(session))));
+        let function = AttachedFunction::new(classifier, queues, client, interrupt, pasid, offer);
+        self.poller.send(Message::Router(RouterMessage::Attach(self.id, Box::new(function))));
         Ok((Attachment(Arc::clone(self)), fds))
     }
 
     /// Returns when the disk has no [`Attachment`].
     pub fn await_vacancy(&self) {
-        self.vacated.wait_while(&mut self.occupied.lock(), |occupied| *occupied);
+        self.detached.wait_while(&mut self.is_attached.lock(), |is_attached| *is_attached);
     }
 
     /// Fails the commands that wait, and all later ones.
     pub fn close(&self) {
-        self.poller.send(Message::Router(Order::Close(self.id)));
+        self.poller.send(Message::Router(RouterMessage::Close(self.id)));
     }
 }
 
 impl Drop for RoutedDisk {
     fn drop(&mut self) {
-        self.poller.lanes.fetch_sub(1, Relaxed);
+        self.poller.groups.fetch_sub(1, Relaxed);
     }
 }
 
@@ -125,17 +120,17 @@ impl Attachment {
     /// Returns when the router has nothing in flight on the function's files, and will start nothing.
     /// Unfinished commands wait for the next function.
     pub fn detach(&self) {
-        let (reply, session) = channel();
-        self.0.poller.send(Message::Router(Order::Detach(self.0.id, reply)));
-        _ = session.recv();
+        let (reply, function) = channel();
+        self.0.poller.send(Message::Router(RouterMessage::Detach(self.0.id, reply)));
+        _ = function.recv();
     }
 }
 
 impl Drop for Attachment {
     fn drop(&mut self) {
         self.detach();
-        *self.0.occupied.lock() = false;
-        self.0.vacated.notify_all();
+        *self.0.is_attached.lock() = false;
+        self.0.detached.notify_all();
     }
 }
 
@@ -143,7 +138,7 @@ impl RouterId {
     /// Has the disk's function flush it, and waits for that.
     pub fn flush(self, device: &Device) -> Result<(), Status> {
         let (reply, outcome) = channel();
-        device.pollers[self.poller].send(Message::Router(Order::Flush(self, reply)));
+        device.pollers[self.poller].send(Message::Router(RouterMessage::Flush(self, reply)));
         outcome
             .recv()
             .map_err(|_| Status::INVALID_NAMESPACE)?

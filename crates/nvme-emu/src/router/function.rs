@@ -15,22 +15,22 @@ use byway_nvme::spec::{Command, Status};
 use slab::Slab;
 
 use super::classifier::Classifier;
-use super::flight::{Flight, Pass, STATUS_BITS};
-use super::{Arrival, Outbox};
-use crate::Client;
-use crate::device::Shared;
+use super::command::{RoutedCommand, STATUS_BITS, StepContext};
+use super::{DiskQueues, GuestCommand};
+use crate::client::Client;
+use crate::datapath::{BATCH, CopyBatch, Datapath, Issuer, Progress, RouterStep, TURN_BYTES};
 use crate::failure::{Failure, Outcome};
-use crate::interrupt::Interrupter;
-use crate::poller::burst::Burst;
-use crate::poller::engine::{BATCH, Engine, Step, TURN_BYTES, Turn};
-use crate::poller::{Lane, Ticket};
+use crate::queue::QueueGroup;
 use crate::request::{Op, Request};
+use crate::shared::{Shared, Translator};
+use crate::sys::Interrupter;
 
-/// Commands beyond this many wait. A step's ticket has 16 bits for a flight's key and a leg.
-const MAX_FLIGHTS: usize = 4096;
+/// Commands beyond this many wait. A [`RouterStep`] has 16 bits for a command's key.
+const MAX_COMMANDS: usize = 4096;
 
+/// The router's side of a disk's function, from its attach to its detach.
 #[derive(Debug)]
-pub struct Session {
+pub struct AttachedFunction {
     pub(super) classifier: Classifier,
     pub(super) queues: NotifyQueues,
     /// Has the notify memory mapped at IOVA zero, for steps whose data is in a slot.
@@ -39,26 +39,26 @@ pub struct Session {
     /// The function's address space, and its files there.
     pub(super) pasid: Pasid,
     pub(super) offer: Attach,
-    pub(super) flights: Slab<Flight>,
+    pub(super) commands: Slab<RoutedCommand>,
     /// The most recently used last, since that one is still in the cache.
     pub(super) free_slots: Vec<u8>,
-    /// For each slot, the flight that the function has been told of.
+    /// For each slot, the command that the function has been told of.
     pub(super) notified: [Option<usize>; SLOTS as usize],
-    pub(super) notices_out: u32,
-    /// The slot of a flush that belongs to a controller, and to no flight.
+    pub(super) notices_in_flight: u32,
+    /// The slot of a flush that belongs to a controller, and to no command.
     flushing: Option<u8>,
     pub(super) unpublished: bool,
     /// Steps that have finished, or with no outcome must be tried again.
-    pub(super) events: VecDeque<(u16, Option<Outcome>)>,
+    pub(super) events: VecDeque<(RouterStep, Option<Outcome>)>,
     pub(super) generation: u32,
     /// Whether steps may be in flight on answers of an earlier generation.
     draining: bool,
-    /// The function is going: flights go back to waiting as soon as their steps end.
-    pub(super) leaving: bool,
+    /// The function is being detached: commands go back to waiting as soon as their steps end.
+    pub(super) detaching: bool,
 }
 
-impl Session {
-    pub(super) fn new(
+impl AttachedFunction {
+    pub fn new(
         classifier: Classifier,
         queues: NotifyQueues,
         client: Arc<Client>,
@@ -73,16 +73,16 @@ impl Session {
             interrupt,
             pasid,
             offer,
-            flights: Slab::new(),
+            commands: Slab::new(),
             free_slots: (0..SLOTS as u8).rev().collect(),
             notified: [None; SLOTS as usize],
-            notices_out: 0,
+            notices_in_flight: 0,
             flushing: None,
             unpublished: false,
             events: VecDeque::new(),
             generation: 0,
             draining: false,
-            leaving: false,
+            detaching: false,
         }
     }
 
@@ -105,38 +105,38 @@ impl Session {
         Ok(Context { to, offset, len, op, fua: fua.into(), chunk_shift, ..Context::default() })
     }
 
-    /// Starts up to `ready` of a lane's commands. Returns whether any is left for [`poll`](Self::poll).
+    /// Starts up to `ready` of a queue group's commands. Returns whether any is left for [`poll`](Self::poll).
     ///
     /// A command that goes only to files and is done at once, which is the usual case, leaves no state.
     #[inline]
     pub(super) fn turn(
         &mut self,
-        engine: &mut Engine,
-        turn: Turn<'_>,
+        datapath: &mut Datapath,
+        translator: Translator<'_>,
         key: usize,
-        lane: &mut Lane,
+        queues: &mut QueueGroup,
         ready: u32,
-        outbox: &mut Outbox,
+        disk: &mut DiskQueues,
     ) -> bool {
-        let client = turn.client;
-        let counters = &client.counters[engine.index];
-        let mut burst = Burst::new(turn, self.pasid, engine.index);
+        let client = translator.client;
+        let counters = &client.counters[datapath.poller];
+        let mut copies = CopyBatch::new(translator, self.pasid, datapath.poller);
         let mut others = ArrayVec::<_, BATCH>::new();
         let mut bytes = 0;
         for _ in 0..ready {
             if bytes >= TURN_BYTES {
                 break;
             }
-            let (ticket, command) = lane.take(key);
-            let arrival = || Arrival { ticket, client: Arc::clone(client), command };
-            if !outbox.waiting.is_empty() || self.flights.len() >= MAX_FLIGHTS {
-                outbox.waiting.push_back(arrival());
+            let (permit, command) = queues.take(key);
+            let guest = || GuestCommand { permit, client: Arc::clone(client), command };
+            if !disk.waiting.is_empty() || self.commands.len() >= MAX_COMMANDS {
+                disk.waiting.push_back(guest());
                 continue;
             }
             let mut context = match self.describe(client, &command) {
                 Ok(context) => context,
                 Err(failure) => {
-                    lane.complete(ticket, Err(failure));
+                    queues.complete(permit, Err(failure));
                     continue;
                 }
             };
@@ -144,86 +144,98 @@ impl Session {
             if verdict.is_some_and(|verdict| verdict & !HOOK_ON_ERROR == FAST | TWIN)
                 && let (Ok(first), Ok(second)) =
                     (self.request(&context, 0), self.request(&context, 1))
-                && let Some(len) = burst.add_twins(ticket, &command, [&first, &second])
+                && let Some(len) = copies.add_twins(permit, &command, [&first, &second])
             {
                 bytes += len;
                 continue;
             }
             let Some(verdict) = verdict.filter(|verdict| verdict & !HOOK_ON_ERROR == FAST) else {
                 others.push((
-                    self.flights.insert(Flight::new(arrival(), context, self.generation)),
+                    self.commands.insert(RoutedCommand::new(guest(), context, self.generation)),
                     verdict,
                 ));
                 continue;
             };
             let request = self.request(&context, 0);
             if let Some(len) =
-                request.as_ref().ok().and_then(|request| burst.add(ticket, &command, request))
+                request.as_ref().ok().and_then(|request| copies.add(permit, &command, request))
             {
                 bytes += len;
                 continue;
             }
-            let step = Flight::step_name(self.flights.vacant_key(), 0);
+            let step = RouterStep {
+                group: permit.group,
+                command: self.commands.vacant_key() as u16,
+                leg: 0,
+            };
             let started = request.and_then(|request| {
-                let ticket = Ticket { sq: 0, cid: step, ..ticket };
                 bytes += request.bytes();
-                engine.serve(turn, self.pasid, ticket, &command, request, false)
+                datapath.serve(
+                    translator,
+                    self.pasid,
+                    Issuer::Router(step),
+                    &command,
+                    request,
+                    false,
+                )
             });
             match started {
-                Ok(Step::Copy(copy)) => burst.push(ticket, copy),
-                Ok(Step::Done(Ok(result))) => {
+                Ok(Progress::Copy(copy)) => copies.push(permit, copy),
+                Ok(Progress::Done(Ok(result))) => {
                     counters.add_direct();
-                    lane.complete(ticket, Ok(result));
+                    queues.complete(permit, Ok(result));
                 }
                 other => {
-                    self.flights
-                        .insert(Flight::new(arrival(), context, self.generation).sent(verdict));
-                    self.note(step, other);
+                    self.commands.insert(
+                        RoutedCommand::new(guest(), context, self.generation).sent(verdict),
+                    );
+                    self.on_started(step, other);
                 }
             }
         }
-        burst.run(lane);
+        copies.run(queues);
         if !others.is_empty() {
             let buffers = Arc::clone(&self.client);
-            let mut pass = Pass::new(engine, Turn { client: &buffers, ..turn }, outbox);
-            others.into_iter().for_each(|(key, verdict)| self.dispatch(&mut pass, key, verdict));
-            self.settle(&mut pass);
+            let mut cx =
+                StepContext::new(datapath, Translator { client: &buffers, ..translator }, disk);
+            others.into_iter().for_each(|(key, verdict)| self.dispatch(&mut cx, key, verdict));
+            self.run_ready_steps(&mut cx);
         }
-        !(self.flights.is_empty() && outbox.waiting.is_empty() && outbox.done.is_empty())
+        !(self.commands.is_empty() && disk.waiting.is_empty() && disk.done.is_empty())
     }
 
     fn has_room(&self) -> bool {
-        !self.leaving && !self.free_slots.is_empty() && self.flights.len() < MAX_FLIGHTS
+        !self.detaching && !self.free_slots.is_empty() && self.commands.len() < MAX_COMMANDS
     }
 
     #[inline]
-    pub(super) fn has_work(&self, outbox: &Outbox) -> bool {
-        if self.leaving {
-            return self.notices_out > 0 || !self.events.is_empty();
+    pub(super) fn has_work(&self, disk: &DiskQueues) -> bool {
+        if self.detaching {
+            return self.notices_in_flight > 0 || !self.events.is_empty();
         }
         self.queues.responses.waiting() > 0
             || self.queues.generation().load(Relaxed) != self.generation
             || !self.events.is_empty()
-            || (self.has_room() && (!outbox.waiting.is_empty() || self.flush_is_due(outbox)))
+            || (self.has_room() && (!disk.waiting.is_empty() || self.flush_is_due(disk)))
     }
 
-    fn flush_is_due(&self, outbox: &Outbox) -> bool {
-        !outbox.flushers.is_empty() && self.flushing.is_none()
+    fn flush_is_due(&self, disk: &DiskQueues) -> bool {
+        !disk.flushers.is_empty() && self.flushing.is_none()
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.flights.is_empty()
+        self.commands.is_empty()
     }
 
     pub(super) fn is_busy_on(&self, cpu: u32) -> bool {
-        self.notices_out > 0 && self.queues.function_cpu().load(Relaxed) == cpu
+        self.notices_in_flight > 0 && self.queues.function_cpu().load(Relaxed) == cpu
     }
 
     /// Stops being polled until the function kicks or a step ends, unless there is work already.
-    pub(super) fn try_park(&self, outbox: &Outbox) -> bool {
+    pub(super) fn try_park(&self, disk: &DiskQueues) -> bool {
         self.queues.flags.device_sleeps();
         let idle =
-            !(self.has_work(outbox) || self.unpublished || (self.leaving && self.is_empty()));
+            !(self.has_work(disk) || self.unpublished || (self.detaching && self.is_empty()));
         if !idle {
             self.queues.flags.device_wakes();
         }
@@ -232,21 +244,22 @@ impl Session {
 
     pub(super) fn poll(
         &mut self,
-        engine: &mut Engine,
+        datapath: &mut Datapath,
         guard: &Guard<'_>,
         shared: &Shared,
-        outbox: &mut Outbox,
+        disk: &mut DiskQueues,
     ) {
-        engine.exits.check();
+        datapath.exits.check();
         let buffers = Arc::clone(&self.client);
-        let mut pass = Pass::new(engine, Turn { guard, shared, client: &buffers }, outbox);
-        if self.leaving {
+        let mut cx =
+            StepContext::new(datapath, Translator { guard, shared, client: &buffers }, disk);
+        if self.detaching {
             (0..SLOTS.into()).for_each(|slot| {
-                self.on_response(&mut pass, slot, Status::SUCCESS, Answer::default())
+                self.on_response(&mut cx, slot, Status::SUCCESS, Answer::default())
             });
         } else {
-            self.take_responses(&mut pass);
-            if self.flush_is_due(pass.outbox)
+            self.take_responses(&mut cx);
+            if self.flush_is_due(cx.disk)
                 && let Some(slot) = self.free_slots.pop()
             {
                 self.queues.notices.push(&Notice { slot, op: op::FLUSH, ..Notice::default() });
@@ -254,34 +267,35 @@ impl Session {
             }
         }
         for _ in 0..BATCH {
-            let Some(arrival) = pass.outbox.waiting.pop_front_if(|_| self.has_room()) else {
+            let Some(guest) = cx.disk.waiting.pop_front_if(|_| self.has_room()) else {
                 break;
             };
-            match self.describe(&arrival.client, &arrival.command) {
+            match self.describe(&guest.client, &guest.command) {
                 Ok(mut context) => {
                     let verdict = self.classifier.run(&mut context);
-                    let key = self.flights.insert(Flight::new(arrival, context, self.generation));
-                    self.dispatch(&mut pass, key, verdict);
+                    let key =
+                        self.commands.insert(RoutedCommand::new(guest, context, self.generation));
+                    self.dispatch(&mut cx, key, verdict);
                 }
-                Err(failure) => pass.outbox.done.push((arrival.ticket, Err(failure))),
+                Err(failure) => cx.disk.done.push((guest.permit, Err(failure))),
             }
         }
-        self.settle(&mut pass);
+        self.run_ready_steps(&mut cx);
         if self.draining
-            && self.flights.iter().all(|(_, flight)| !flight.uses_files_before(self.generation))
+            && self.commands.iter().all(|(_, routed)| !routed.uses_files_before(self.generation))
         {
             self.draining = false;
             self.queues.drained().store(self.generation, Release);
         }
     }
 
-    fn take_responses(&mut self, pass: &mut Pass<'_, '_>) {
+    fn take_responses(&mut self, cx: &mut StepContext<'_, '_>) {
         // The count first: a withdrawal that came before any of these responses is then seen too.
         let count = self.queues.responses.waiting().min(BATCH as u32);
         let generation = self.queues.generation().load(Acquire);
         if generation != self.generation {
             (self.generation, self.draining) = (generation, true);
-            self.classifier.forget();
+            self.classifier.clear_cache();
         }
         for _ in 0..count {
             let response = self.queues.responses.pop();
@@ -290,7 +304,7 @@ impl Session {
             let answer =
                 if response.answer.generation == generation { response.answer } else { void };
             self.on_response(
-                pass,
+                cx,
                 response.slot as usize,
                 Status(response.status as u16 & STATUS_BITS),
                 answer,
@@ -300,21 +314,23 @@ impl Session {
 
     fn on_response(
         &mut self,
-        pass: &mut Pass<'_, '_>,
+        cx: &mut StepContext<'_, '_>,
         slot: usize,
         status: Status,
         answer: Answer,
     ) {
         let outcome = if status == Status::SUCCESS { Ok(0) } else { Err(status.into()) };
         if let Some(slot) =
-            self.flushing.take_if(|flushing| usize::from(*flushing) == slot && !self.leaving)
+            self.flushing.take_if(|flushing| usize::from(*flushing) == slot && !self.detaching)
         {
             self.free_slots.push(slot);
-            _ = pass.outbox.flushers.pop_front().map(|flusher| flusher.send(outcome));
+            if let Some(flusher) = cx.disk.flushers.pop_front() {
+                _ = flusher.send(outcome);
+            }
         } else if let Some(key) = self.notified.get_mut(slot).and_then(Option::take) {
-            self.notices_out -= 1;
-            self.flights[key].context.answer = answer;
-            self.on_finished(pass, key, FUNCTION, outcome);
+            self.notices_in_flight -= 1;
+            self.commands[key].context.answer = answer;
+            self.on_finished(cx, key, FUNCTION, outcome);
         }
     }
 

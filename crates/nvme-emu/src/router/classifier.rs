@@ -48,7 +48,7 @@ impl Classifier {
         u8::try_from(exit.value as u32).ok()
     }
 
-    pub fn forget(&mut self) {
+    pub fn clear_cache(&mut self) {
         self.arena.data_mut()[self.cache.clone()].fill(0);
     }
 }

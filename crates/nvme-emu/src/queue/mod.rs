@@ -1,4 +1,6 @@
-//! A completion queue and the submission queues that feed it: what a poller takes turns among.
+//! A completion queue and the submission queues that feed it, which a poller serves as one.
+
+mod sampler;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,28 +9,25 @@ use std::sync::mpsc::Sender;
 
 use byway_nvme::memory::Span;
 use byway_nvme::ring::{DeviceCq, DeviceSq};
-use byway_nvme::spec::{Command, Status};
+use byway_nvme::spec::{Command, Completion, Status};
 use byway_nvme::wake::WakeFlags;
 
-use super::chain::Chains;
-use super::fair::Account;
-use super::probe::Probe;
-use crate::Client;
+pub use self::sampler::Sample;
+use self::sampler::Sampler;
+use crate::client::Client;
 use crate::client::health::Usage;
 use crate::dma::ClientMemory;
 use crate::failure::{self, Outcome};
-use crate::interrupt::Interrupter;
-use crate::share::Work;
+use crate::share::Cost;
+use crate::sys::Interrupter;
 
-/// Where a command's completion goes. Its entry in the completion queue is already reserved.
+/// The right to post one command's completion, whose entry in the completion queue is reserved.
 #[derive(Clone, Copy, Debug)]
-pub struct Ticket {
-    /// The lane's key in its poller.
-    pub lane: u32,
+pub struct Permit {
+    /// The queue group's key in its poller.
+    pub group: u32,
     pub sq: u16,
     pub cid: u16,
-    /// Bits of the status field to set beside the status.
-    pub marks: u16,
 }
 
 /// A submission queue.
@@ -37,8 +36,8 @@ pub struct Sq {
     ring: DeviceSq,
     /// Commands taken and not completed.
     started: u32,
-    /// Who waits for the queue to drain.
-    leaving: Option<Sender<Sq>>,
+    /// The controller that is deleting it, and waits for it to drain.
+    deleter: Option<Sender<Sq>>,
     /// After a bad doorbell value it is not read again.
     stopped: bool,
     /// With a shadow doorbell: the tail past which the host must ring the real one.
@@ -48,10 +47,10 @@ pub struct Sq {
 
 impl Sq {
     pub fn new(ring: DeviceSq, memory: Arc<ClientMemory>) -> Self {
-        Self { ring, started: 0, leaving: None, stopped: false, event_index: None, _memory: memory }
+        Self { ring, started: 0, deleter: None, stopped: false, event_index: None, _memory: memory }
     }
 
-    /// Moves to a shadow doorbell, in memory that its lane keeps.
+    /// Moves to a shadow doorbell, in memory that its group keeps.
     pub fn shadow(&mut self, doorbell: Span, event_index: Span) {
         self.ring.move_doorbell(doorbell);
         self.event_index = Some(event_index);
@@ -60,26 +59,26 @@ impl Sq {
 
 /// One completion queue, its submission queues, and the state of their polling.
 #[derive(Debug)]
-pub struct Lane {
+pub struct QueueGroup {
     pub id: u16,
     cq: DeviceCq,
     sqs: Vec<Sq>,
-    /// The submission queue whose turn it is.
-    turn: usize,
+    /// The submission queue that commands are being taken from.
+    current: usize,
     vector: Option<u16>,
     flags: Option<WakeFlags>,
     /// Commands to try again, before any new ones.
-    pub deferred: VecDeque<(Ticket, Command)>,
-    pub chains: Chains,
+    pub deferred: VecDeque<(Permit, Command)>,
     /// Whether there are completions that the host has not been told of.
     posted: bool,
-    /// Whether it has had work since the poller last looked for idle lanes.
+    /// Whether it has had work since the poller last looked for idle groups.
     pub used: bool,
+    /// Whether the poller has stopped looking at its doorbells.
     pub parked: bool,
+    /// What `flags` last said of worker threads, and of the poller's CPU.
     delegated: bool,
-    pub account: Account,
-    pub probe: Probe,
     cpu: u32,
+    pub sampler: Sampler,
     pub client: Arc<Client>,
     pub usage: Arc<Usage>,
     /// Whether `flags` are the controller's own, and say nothing of the host.
@@ -88,7 +87,7 @@ pub struct Lane {
     _shadows: Option<[Arc<ClientMemory>; 2]>,
 }
 
-impl Lane {
+impl QueueGroup {
     /// `memory` is whatever `cq` and `flags` lie in.
     pub fn new(
         client: Arc<Client>,
@@ -102,17 +101,15 @@ impl Lane {
             id,
             cq,
             sqs: Vec::new(),
-            turn: 0,
+            current: 0,
             vector,
             flags,
             deferred: VecDeque::new(),
-            chains: Chains::default(),
             posted: false,
             used: true,
             parked: false,
             delegated: false,
-            account: Account::new(&client.budgets.share),
-            probe: Probe::default(),
+            sampler: Sampler::default(),
             cpu: u32::MAX,
             client,
             usage: Arc::default(),
@@ -134,27 +131,27 @@ impl Lane {
 
     pub fn remove_sq(&mut self, id: u16, reply: Sender<Sq>) {
         if let Some(at) = self.sqs.iter().position(|sq| sq.ring.id() == id) {
-            self.sqs[at].leaving = Some(reply);
+            self.sqs[at].deleter = Some(reply);
             self.release_if_drained(at);
         }
     }
 
-    /// Whether [`abandons`](Self::abandons) holds for any command.
+    /// Whether [`is_aborted`](Self::is_aborted) holds for any command.
     #[inline]
-    pub fn is_closing(&self) -> bool {
-        self.sqs.iter().any(|sq| sq.leaving.is_some())
+    pub fn is_deleting(&self) -> bool {
+        self.sqs.iter().any(|sq| sq.deleter.is_some())
     }
 
     /// Whether a command should end early, because its queue is being deleted.
-    pub fn abandons(&self, ticket: Ticket) -> bool {
-        self.sqs.iter().any(|sq| sq.ring.id() == ticket.sq && sq.leaving.is_some())
+    pub fn is_aborted(&self, permit: Permit) -> bool {
+        self.sqs.iter().any(|sq| sq.ring.id() == permit.sq && sq.deleter.is_some())
     }
 
     #[cold]
     fn release_if_drained(&mut self, at: usize) {
         if self.sqs[at].started == 0 {
             let mut sq = self.sqs.remove(at);
-            if let Some(reply) = sq.leaving.take() {
+            if let Some(reply) = sq.deleter.take() {
                 let _ = reply.send(sq);
             }
         }
@@ -165,12 +162,12 @@ impl Lane {
     #[inline]
     pub fn ready(&mut self, limit: u32) -> u32 {
         for _ in 0..self.sqs.len() {
-            self.turn = if self.turn + 1 < self.sqs.len() { self.turn + 1 } else { 0 };
-            let sq = &mut self.sqs[self.turn];
+            self.current = if self.current + 1 < self.sqs.len() { self.current + 1 } else { 0 };
+            let sq = &mut self.sqs[self.current];
             let pending = sq.ring.pending();
             if pending == Ok(0)
                 || sq.stopped
-                || sq.leaving.is_some()
+                || sq.deleter.is_some()
                 || self.client.fatal.load(Relaxed)
             {
                 continue;
@@ -186,46 +183,51 @@ impl Lane {
     }
 
     #[inline(always)]
-    pub fn take(&mut self, key: usize) -> (Ticket, Command) {
-        let sq = &mut self.sqs[self.turn];
+    pub fn take(&mut self, key: usize) -> (Permit, Command) {
+        let sq = &mut self.sqs[self.current];
         let command = sq.ring.take();
         sq.started += 1;
         self.usage.note(&command);
         self.cq.reserve();
-        let ticket = Ticket { lane: key as u32, sq: sq.ring.id(), cid: command.cid, marks: 0 };
-        self.probe.on_take(ticket, &command);
-        (ticket, command)
+        let permit = Permit { group: key as u32, sq: sq.ring.id(), cid: command.cid };
+        self.sampler.on_take(permit, &command);
+        (permit, command)
     }
 
     /// Posts a completion. The host may not notice before [`notify`](Self::notify).
     #[inline(always)]
-    pub fn complete(&mut self, ticket: Ticket, outcome: Outcome) {
-        self.post(ticket, failure::encode(outcome));
+    pub fn complete(&mut self, permit: Permit, outcome: Outcome) {
+        self.post(permit, failure::encode(outcome));
     }
 
     /// Posts a completion whose result need not be an `errno` when it fails.
     #[inline(always)]
-    pub fn post(&mut self, ticket: Ticket, (status, result): (Status, u64)) {
+    pub fn post(&mut self, permit: Permit, fields: (Status, u64)) {
+        self.post_with_flags(permit, fields, 0);
+    }
+
+    /// Posts the completion of a relayed command. A client that opens files is told so.
+    pub fn complete_relayed(&mut self, permit: Permit, outcome: Outcome) {
+        let flags = if self.client.namespaces.shape().is_none() { Completion::RELAYED } else { 0 };
+        self.post_with_flags(permit, failure::encode(outcome), flags);
+    }
+
+    #[inline(always)]
+    fn post_with_flags(&mut self, permit: Permit, (status, result): (Status, u64), flags: u16) {
         let at = self
             .sqs
             .iter()
-            .position(|sq| sq.ring.id() == ticket.sq)
+            .position(|sq| sq.ring.id() == permit.sq)
             .expect("a queue outlives its commands");
         let sq = &mut self.sqs[at];
-        self.cq.post(
-            ticket.sq,
-            sq.ring.head(),
-            ticket.cid,
-            Status(status.0 | ticket.marks),
-            result,
-        );
+        self.cq.post(permit.sq, sq.ring.head(), permit.cid, Status(status.0 | flags), result);
         self.posted = true;
-        self.probe.on_completion(ticket);
+        self.sampler.on_completion(permit);
         if status != Status::SUCCESS {
-            self.client.health.lock().note_error(ticket.sq, ticket.cid, status);
+            self.client.health.lock().note_error(permit.sq, permit.cid, status);
         }
         sq.started -= 1;
-        if sq.leaving.is_some() {
+        if sq.deleter.is_some() {
             self.release_if_drained(at);
         }
     }
@@ -245,21 +247,15 @@ impl Lane {
         posted
     }
 
-    /// Whether commands that it has taken need another turn.
-    #[inline]
-    pub fn has_old_work(&self) -> bool {
-        !self.deferred.is_empty() || self.chains.has_work()
-    }
-
-    /// Runs a turn that takes standard commands and does not say what it did.
-    pub fn measure(&mut self, turn: impl FnOnce(&mut Self)) -> Work {
+    /// Runs `turn`, and returns the cost of the standard reads and writes that it took.
+    pub fn measure(&mut self, turn: impl FnOnce(&mut Self)) -> Cost {
         let (mut before, mut after) = ([0; 4], [0; 4]);
         self.usage.add_to(&mut before);
         turn(self);
         self.usage.add_to(&mut after);
         let [read, written, reads, writes] = std::array::from_fn(|at| after[at] - before[at]);
         let bytes = ((read + written) << self.client.namespaces.block_shift()) as usize;
-        Work { commands: (reads + writes) as u32, bytes, chain_ns: 0 }
+        Cost { commands: (reads + writes) as u32, bytes, chain_ns: 0 }
     }
 
     /// Commands taken and not completed.
@@ -273,18 +269,22 @@ impl Lane {
     }
 
     /// Tells the host whether a thread other than the poller is working for it.
-    pub fn show_delegated(&mut self, delegated: bool) {
-        if std::mem::replace(&mut self.delegated, delegated) != delegated {
-            self.flags.iter().for_each(|flags| flags.set_delegated(delegated));
+    pub fn set_delegated(&mut self, delegated: bool) {
+        if std::mem::replace(&mut self.delegated, delegated) != delegated
+            && let Some(flags) = &self.flags
+        {
+            flags.set_delegated(delegated);
         }
     }
 
     /// Tells the host where its poller runs.
     #[inline]
-    pub fn show_cpu(&mut self, cpu: u32) {
-        if self.cpu != cpu {
+    pub fn set_device_cpu(&mut self, cpu: u32) {
+        if self.cpu != cpu
+            && let Some(flags) = &self.flags
+        {
             self.cpu = cpu;
-            self.flags.iter().for_each(|flags| flags.set_device_cpu(cpu));
+            flags.set_device_cpu(cpu);
         }
     }
 
@@ -292,12 +292,14 @@ impl Lane {
     pub fn try_park(&mut self) -> bool {
         let Some(flags) = &self.flags else { return false };
         for sq in &self.sqs {
-            sq.event_index.iter().for_each(|index| index.store(0, sq.ring.head().into(), Release));
+            if let Some(index) = &sq.event_index {
+                index.store(0, sq.ring.head().into(), Release);
+            }
         }
         flags.device_sleeps();
         let empty = self.client.fatal.load(Relaxed)
             || self.sqs.iter().all(|sq| sq.stopped || sq.ring.pending() == Ok(0));
-        self.parked = empty && self.deferred.is_empty() && !self.chains.has_work();
+        self.parked = empty && self.deferred.is_empty();
         if !self.parked {
             flags.device_wakes();
         }
@@ -312,7 +314,9 @@ impl Lane {
     pub fn unpark(&mut self) -> bool {
         self.used = true;
         let parked = std::mem::take(&mut self.parked);
-        self.flags.iter().filter(|_| parked).for_each(WakeFlags::device_wakes);
+        if parked && let Some(flags) = &self.flags {
+            flags.device_wakes();
+        }
         parked
     }
 }

@@ -6,19 +6,19 @@ use std::time::{Duration, Instant};
 use arrayvec::ArrayVec;
 use byway_bpf_chains::chain::{MAX_READ_BYTES, MAX_READS, Read};
 use byway_iommu_model::{BlockRange, DeviceId, Seen, Table};
+use byway_media::Medium;
 use byway_nvme::memory::View;
 use byway_nvme::spec::PAGE;
 use rustix::io::Errno;
 
-use super::{Chains, Run, Turn};
+use super::{Chains, Task};
+use crate::client::Client;
+use crate::datapath::{Authorized, ChainRead, Datapath, Issuer, Progress, Transfer};
 use crate::dma::{ClientMemory, PinnedSegment, Segment};
 use crate::failure::{Failure, Outcome};
 use crate::file::Window;
-use crate::poller::Ticket;
-use crate::poller::block::Transfer;
-use crate::poller::engine::{Admitted, Engine, Step};
 use crate::request::{Op, Request};
-use crate::{Client, Medium};
+use crate::shared::{Shared, Translator};
 
 /// A modelled read that is due this soon is not worth a round of the poller.
 const IMMINENT: Duration = Duration::from_nanos(300);
@@ -30,32 +30,24 @@ pub type Located<'g> = ArrayVec<View<'g>, MAX_READS>;
 pub enum Fetched {
     All,
     NotYet,
-    /// Those that remain are the kernel's to serve.
-    NeedsKernel(Arc<Window>),
+    /// Those that remain must be relayed.
+    MustRelay(Arc<Window>),
 }
 
-impl Ticket {
-    /// Whether this is one read of a chain. Those pose as commands of the admin queue, which no
-    /// poller serves, with the chain's key and the read's index as their identifier.
-    #[inline]
-    pub fn is_hop(self) -> bool {
-        self.sq == 0
-    }
-
-    fn hop(self, key: usize, read: usize) -> Self {
-        Self { sq: 0, cid: (key * MAX_READS + read) as u16, ..self }
-    }
-}
-
-impl<'g> Turn<'g> {
+impl Task {
     /// Translates a hop's reads ahead of their copying, and books them with the timing model.
     #[inline]
-    pub(super) fn locate(self, run: &mut Run, table: &Table, located: &mut Located<'g>) {
-        let Some(Medium::Memory(medium)) = self.shared.medium(DeviceId(run.file.nsid)) else {
+    pub(super) fn locate<'g>(
+        &mut self,
+        shared: &'g Shared,
+        table: &Table,
+        located: &mut Located<'g>,
+    ) {
+        let Some(Medium::Memory(medium)) = shared.medium(DeviceId(self.file.nsid)) else {
             return;
         };
-        let model = self.shared.timing.as_ref().map(|model| (model, Instant::now()));
-        for (index, read) in run.chain.reads().iter().enumerate() {
+        let model = shared.timing.as_ref().map(|model| (model, Instant::now()));
+        for (index, read) in self.chain.reads().iter().enumerate() {
             let mut last = BlockRange { address: None, len: 0 };
             let range = read.offset..read.offset + read.len;
             let Some(len) = table.translate(range, false, |range| last = range) else { continue };
@@ -63,70 +55,69 @@ impl<'g> Turn<'g> {
                 located.extend(last.address.and_then(|at| medium.view().get(at as usize, len)));
             }
             if let Some((model, now)) = model {
-                run.due = run.due.max(Some(model.book(now, false, read.len)));
+                self.due = self.due.max(Some(model.book(now, false, read.len)));
             }
         }
     }
-}
 
-impl Engine {
-    /// Starts every read of the hop that can be started.
+    /// Starts every read of the hop that can be started. `key` is where the chain would wait for them.
     #[inline(never)]
     pub(super) fn fetch<'g>(
         &mut self,
-        turn: Turn<'g>,
-        run: &mut Run,
+        datapath: &mut Datapath,
+        translator: Translator<'g>,
         key: usize,
         window: Seen<'g, Window>,
         table: Seen<'g, Table>,
     ) -> Result<Fetched, Failure> {
-        let (device, mut deferred) = (DeviceId(run.file.nsid), false);
-        let medium = turn.shared.medium(device).ok_or(Errno::NODEV)?;
-        for index in run.unstarted() {
-            let read = run.chain.reads()[index];
+        let (device, mut deferred) = (DeviceId(self.file.nsid), false);
+        let medium = translator.shared.medium(device).ok_or(Errno::NODEV)?;
+        for index in self.unstarted() {
+            let read = self.chain.reads()[index];
             if let Medium::Memory(medium) = medium {
-                let copied = copy(&table, medium.view(), read, run.chain.buffer(index))?;
+                let copied = copy(&table, medium.view(), read, self.chain.buffer(index))?;
                 let Some(len) = copied else { continue };
-                run.chain.filled(index, len);
+                self.chain.filled(index, len);
             } else {
                 let (Read { offset, len }, op) = (read, Op::Read);
                 let request = Request {
                     op,
                     device,
-                    window: run.file.window,
+                    window: self.file.window,
                     offset,
                     len,
                     whole: false,
                     fua: false,
                 };
-                let admitted =
-                    Admitted { ticket: run.ticket.hop(key, index), request, window, table };
-                let staging = run.staging(turn.client, index)?;
-                match Transfer::plan(&admitted, medium, || Ok(vec![staging]))?
-                    .map(|t| self.block.start(t))
+                let (group, chain) = (self.permit.group, key as u16);
+                let issuer = Issuer::Chain(ChainRead { group, chain, read: index as u16 });
+                let authorized = Authorized { issuer, request, window, table };
+                let staging = self.staging(translator.client, index)?;
+                match Transfer::plan(&authorized, medium, || Ok(vec![staging]))?
+                    .map(|t| datapath.block.start(t))
                 {
                     None => continue,
-                    Some(Step::Started) => run.in_flight += 1,
-                    Some(Step::Done(outcome)) => run.unstage(index, outcome? as usize),
+                    Some(Progress::Started) => self.in_flight += 1,
+                    Some(Progress::Done(outcome)) => self.unstage(index, outcome? as usize),
                     Some(_) => {
                         deferred = true;
                         break;
                     }
                 }
             }
-            run.unstarted &= !(1 << index);
+            self.unstarted &= !(1 << index);
         }
-        Ok(if deferred || run.in_flight > 0 {
+        Ok(if deferred || self.in_flight > 0 {
             Fetched::NotYet
-        } else if run.unstarted != 0 {
-            Fetched::NeedsKernel(window.pin())
+        } else if self.unstarted != 0 {
+            Fetched::MustRelay(window.pin())
         } else {
-            run.when_due()
+            self.when_due()
         })
     }
 }
 
-/// Reads from the memory medium, or returns `None` if the kernel must.
+/// Reads from the memory medium, or returns `None` if the read must be relayed.
 #[inline]
 fn copy(
     table: &Table,
@@ -147,7 +138,7 @@ fn copy(
     inside.then_some(len).ok_or(Errno::IO)
 }
 
-impl Run {
+impl Task {
     /// Serves the reads that were located in this turn.
     #[inline]
     pub(super) fn copy_located(&mut self, located: &mut Located<'_>) {
@@ -209,17 +200,16 @@ impl Run {
 }
 
 impl Chains {
-    /// Takes the outcome of a read for which [`Ticket::is_hop`].
-    pub fn on_read(&mut self, ticket: Ticket, outcome: Outcome) {
-        let (key, read) =
-            (usize::from(ticket.cid) / MAX_READS, usize::from(ticket.cid) % MAX_READS);
-        let run = &mut self.waiting[key];
+    /// Takes the outcome of a read on a block medium.
+    pub fn on_read(&mut self, read: ChainRead, outcome: Outcome) {
+        let (key, read) = (usize::from(read.chain), usize::from(read.read));
+        let task = &mut self.waiting[key];
         match outcome {
-            Ok(len) => run.unstage(read, len as usize),
-            Err(failure) => run.fail(failure),
+            Ok(len) => task.unstage(read, len as usize),
+            Err(failure) => task.fail(failure),
         }
-        run.in_flight -= 1;
-        if run.in_flight == 0 {
+        task.in_flight -= 1;
+        if task.in_flight == 0 {
             self.runnable.push_back(self.waiting.remove(key));
         }
     }

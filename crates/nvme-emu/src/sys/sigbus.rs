@@ -35,8 +35,6 @@ pub struct RecoverableMapping {
     index: usize,
 }
 
-pub use RecoverableMapping as Guarded;
-
 impl RecoverableMapping {
     /// Registers a mapping with the SIGBUS handler; `None` if its table is full.
     pub fn new(span: Span) -> Option<Self> {

@@ -5,11 +5,11 @@ use byway_nvme::memory::{Stream, View};
 use byway_nvme::vendor::MAX_TRANSFER;
 use rustix::io::Errno;
 
-use super::engine::{Admitted, Step};
-use crate::data::Data;
+use super::{Authorized, Progress};
+use crate::data::DataPointer;
 use crate::failure::{Failure, Outcome};
 use crate::request::{Op, Request};
-use crate::sigbus::Guarded;
+use crate::sys::RecoverableMapping;
 
 /// How much of each block to ask for ahead. The hardware's own prefetcher follows on from there.
 const PREFETCH: usize = 512;
@@ -18,7 +18,7 @@ const PREFETCH: usize = 512;
 pub struct Copy<'g> {
     blocks: View<'g>,
     buffer: View<'g>,
-    client_memory: &'g Guarded,
+    client_memory: &'g RecoverableMapping,
     is_write: bool,
     result: u32,
 }
@@ -30,7 +30,7 @@ impl<'g> Copy<'g> {
         request: &Request,
         table: &Table,
         medium: View<'g>,
-        data: Data<'g>,
+        data: DataPointer<'g>,
     ) -> Option<Self> {
         let (is_write, len) = (request.op == Op::Write, data.left());
         let address = table
@@ -93,37 +93,39 @@ fn blocks(medium: View<'_>, address: u64, len: usize) -> Result<View<'_>, Failur
     medium.get(address as usize, len).ok_or(Errno::IO.into())
 }
 
-/// Serves a read or a write, or returns `None` if the kernel must.
+/// Serves a read or a write, or returns `None` if it must be relayed.
 #[inline]
 pub fn transfer<'g>(
-    admitted: &Admitted<'g>,
+    authorized: &Authorized<'g>,
     medium: View<'g>,
-    data: Data<'g>,
-) -> Result<Option<Step<'g>>, Failure> {
+    data: DataPointer<'g>,
+) -> Result<Option<Progress<'g>>, Failure> {
     // The misses at the starts of a fragmented range's pieces then overlap.
     let prefetch = |range: BlockRange| {
         let blocks = range.address.and_then(|address| medium.get(address as usize, range.len));
-        blocks.inspect(|blocks| blocks.prefetch(PREFETCH));
+        if let Some(blocks) = blocks {
+            blocks.prefetch(PREFETCH);
+        }
     };
-    let Some(moved) = admitted.translate(prefetch) else { return Ok(None) };
-    if let Some(copy) = Copy::plan(&admitted.request, &admitted.table, medium, data.clone()) {
+    let Some(moved) = authorized.translate(prefetch) else { return Ok(None) };
+    if let Some(copy) = Copy::plan(&authorized.request, &authorized.table, medium, data.clone()) {
         copy.prefetch(false);
-        return Ok(Some(Step::Copy(copy)));
+        return Ok(Some(Progress::Copy(copy)));
     }
-    scatter(admitted, medium, data)?;
-    Ok(Some(Step::Done(admitted.request.moved(moved))))
+    scatter(authorized, medium, data)?;
+    Ok(Some(Progress::Done(authorized.request.moved(moved))))
 }
 
 /// Copies a transfer that is in several pieces on either side.
 fn scatter<'g>(
-    admitted: &Admitted<'g>,
+    authorized: &Authorized<'g>,
     medium: View<'g>,
-    mut data: Data<'g>,
+    mut data: DataPointer<'g>,
 ) -> Result<(), Failure> {
     // A bad pointer fails the command before any byte has moved.
     data.clone().visit(data.left(), |_, _| {})?;
-    let reading = admitted.request.op == Op::Read;
-    each_range(admitted, |range| {
+    let reading = authorized.request.op == Op::Read;
+    each_range(authorized, |range| {
         let blocks = range.address.map(|address| blocks(medium, address, range.len)).transpose()?;
         data.visit(range.len, |done, buffer| {
             match blocks.map(|blocks| blocks.slice(done, buffer.view.len())) {
@@ -135,27 +137,27 @@ fn scatter<'g>(
     })
 }
 
-/// Serves a Write Zeroes, or returns `None` if the kernel must.
+/// Serves a Write Zeroes, or returns `None` if it must be relayed.
 pub fn write_zeroes<'g>(
-    admitted: &Admitted<'g>,
+    authorized: &Authorized<'g>,
     medium: View<'g>,
-) -> Result<Option<Step<'g>>, Failure> {
-    if admitted.request.len > MAX_TRANSFER as u64 || admitted.translate(|_| {}).is_none() {
+) -> Result<Option<Progress<'g>>, Failure> {
+    if authorized.request.len > MAX_TRANSFER as u64 || authorized.translate(|_| {}).is_none() {
         return Ok(None);
     }
-    each_range(admitted, |range| {
+    each_range(authorized, |range| {
         range.address.map_or(Ok(()), |address| blocks(medium, address, range.len).map(View::zero))
     })?;
-    Ok(Some(Step::Done(Ok(0))))
+    Ok(Some(Progress::Done(Ok(0))))
 }
 
 /// Visits the ranges of a request that has already been translated once, until one fails.
 fn each_range(
-    admitted: &Admitted<'_>,
+    authorized: &Authorized<'_>,
     mut visit: impl FnMut(BlockRange) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let (request, mut result) = (&admitted.request, Ok(()));
-    admitted.table.translate(
+    let (request, mut result) = (&authorized.request, Ok(()));
+    authorized.table.translate(
         request.offset..request.offset + request.len,
         request.op != Op::Read,
         |range| {

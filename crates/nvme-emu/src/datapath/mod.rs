@@ -1,0 +1,215 @@
+//! Carries out one request for any of the services: checks it with the IOMMU, and then copies it,
+//! gives it to a block medium, or relays it to the file system.
+
+mod block;
+mod copy_batch;
+mod dataset;
+mod delay;
+mod issuer;
+mod memory;
+mod relay;
+mod wakeup;
+
+use std::io;
+use std::sync::Arc;
+
+use byway_iommu_model::{Access, Pasid, Seen, Table};
+use byway_media::Medium;
+use byway_nvme::spec::{Command, Status};
+
+pub use self::block::{BlockIo, Transfer};
+pub use self::copy_batch::CopyBatch;
+use self::delay::Delayed;
+pub use self::issuer::{ChainRead, Inbox, Issuer, RouterStep};
+pub use self::memory::Copy;
+use self::relay::Relay;
+pub use self::relay::Relayed;
+pub use self::wakeup::Wakeup;
+use crate::data::DataPointer;
+use crate::failure::{Failure, Outcome};
+use crate::file::Window;
+use crate::request::{Op, Request};
+use crate::shared::{Shared, Translator};
+use crate::sys::ExitWatch;
+
+/// The most commands that a queue group starts in one turn.
+pub const BATCH: usize = 16;
+/// A turn ends once it has this many bytes to copy.
+pub const TURN_BYTES: usize = 128 << 10;
+
+/// How far a request has got.
+pub enum Progress<'g> {
+    /// It is done.
+    Done(Outcome),
+    /// It needs only this copy, whose memory is on its way into the cache.
+    Copy(Copy<'g>),
+    /// It will complete later, under its [`Issuer`].
+    Started,
+    /// It cannot start yet.
+    Deferred,
+}
+
+/// A request that the IOMMU has allowed.
+pub struct Authorized<'g> {
+    pub issuer: Issuer,
+    pub request: Request,
+    pub window: Seen<'g, Window>,
+    pub table: Seen<'g, Table>,
+}
+
+/// One poller's requests in flight.
+pub struct Datapath {
+    /// The poller's index, which picks its counters.
+    pub poller: usize,
+    pub block: BlockIo,
+    pub delayed: Delayed,
+    pub exits: ExitWatch,
+    inbox: Arc<dyn Inbox<Relayed>>,
+    /// Relayed requests and chains that have not come back.
+    pub relayed: usize,
+    /// Whether a worker has been given a request since the poller last cleared this.
+    pub has_new_jobs: bool,
+}
+
+impl Datapath {
+    pub fn new(poller: usize, shared: &Shared, inbox: Arc<dyn Inbox<Relayed>>) -> io::Result<Self> {
+        Ok(Self {
+            poller,
+            block: BlockIo::new(&shared.media)?,
+            delayed: Delayed::default(),
+            exits: ExitWatch::new(&shared.processes)?,
+            inbox,
+            relayed: 0,
+            has_new_jobs: false,
+        })
+    }
+
+    /// Whether some request is with a worker of ours, or may be with one of io_uring's.
+    #[inline]
+    pub fn has_delegated(&self) -> bool {
+        self.relayed > 0 || self.block.writes > 0
+    }
+
+    /// Serves a request on a window of `pasid`, with the buffer that `command` names. With
+    /// `must_relay`, it is relayed even if the medium could serve it.
+    pub fn serve<'g>(
+        &mut self,
+        translator: Translator<'g>,
+        pasid: Pasid,
+        issuer: Issuer,
+        command: &Command,
+        request: Request,
+        must_relay: bool,
+    ) -> Result<Progress<'g>, Failure> {
+        let Translator { guard, shared, .. } = translator;
+        let window = shared.iommu.window(
+            guard,
+            pasid,
+            request.window.0,
+            request.device,
+            request.file_access(),
+        )?;
+        let authorized =
+            Authorized { issuer, request, window, table: window.get().mapping.table(guard) };
+        let len = request.len as usize;
+        let data = request
+            .buffer_access()
+            .map(|access| translator.buffer(command, len, access))
+            .transpose()?;
+
+        let direct = match (
+            request.op,
+            shared.medium(request.device).ok_or(Status::INVALID_NAMESPACE)?,
+            &data,
+        ) {
+            _ if must_relay || (request.modifies() && window.file.state.has_dead_writers()) => None,
+            (Op::Read | Op::Write, Medium::Memory(medium), Some(data)) => {
+                let progress = memory::transfer(&authorized, medium.view(), data.clone())?;
+                match &shared.timing {
+                    None => progress,
+                    Some(model) => {
+                        progress.map(|progress| self.delayed.hold(model, &authorized, progress))
+                    }
+                }
+            }
+            (Op::Read | Op::Write, medium @ Medium::Block { .. }, Some(data)) => {
+                Transfer::plan(&authorized, medium, || data.clone().pin())?
+                    .map(|transfer| self.block.start(transfer))
+            }
+            (Op::WriteZeroes, Medium::Memory(medium), _) => {
+                memory::write_zeroes(&authorized, medium.view())?
+            }
+            (Op::Sync { all: false }, medium, _) if authorized.flush_is_enough() => {
+                Some(match medium {
+                    Medium::Memory(_) => Progress::Done(
+                        window.file.check_durable().map(|()| 0).map_err(Failure::from),
+                    ),
+                    Medium::Block { .. } => self.block.flush(&authorized),
+                })
+            }
+            _ => None,
+        };
+        if !matches!(direct, None | Some(Progress::Deferred)) {
+            let moved = request.len.min(authorized.table.size.saturating_sub(request.offset));
+            window.file.meter.count_direct(self.poller, request.op.kind(), moved);
+        }
+        direct.map_or_else(|| self.relay(translator, command, &authorized, data), Ok)
+    }
+
+    #[cold]
+    fn relay<'g>(
+        &mut self,
+        Translator { guard, shared, client }: Translator<'g>,
+        command: &Command,
+        authorized: &Authorized<'g>,
+        data: Option<DataPointer<'g>>,
+    ) -> Result<Progress<'g>, Failure> {
+        let receipt = match authorized.request.op {
+            Op::Append if !command.mptr.is_multiple_of(8) => {
+                return Err(Status::INVALID_FIELD.into());
+            }
+            Op::Append => Some(client.whole_segment(guard, command.mptr, 8, Access::WRITE)?.pin()),
+            _ => None,
+        };
+        let relay = Relay {
+            issuer: authorized.issuer,
+            poller: Arc::clone(&self.inbox),
+            client: Arc::clone(client),
+            command: *command,
+            request: authorized.request,
+            window: authorized.window.pin(),
+            buffer: data.map(DataPointer::pin).transpose()?.unwrap_or_default(),
+            receipt,
+        };
+        self.has_new_jobs |= relay.start(&shared.workers);
+        self.relayed += 1;
+        Ok(Progress::Started)
+    }
+}
+
+impl Authorized<'_> {
+    /// Whether flushing the medium does all that `fdatasync` would.
+    fn flush_is_enough(&self) -> bool {
+        let state = &self.window.file.state;
+        self.table.withheld.is_empty()
+            && !state.has_unsynced_changes()
+            && !state.stamp_is_due()
+            && self.window.file.kernel.is_running()
+    }
+
+    /// Translates the request's range; see [`Table::translate`].
+    #[inline]
+    pub fn translate(&self, visit: impl FnMut(byway_iommu_model::BlockRange)) -> Option<usize> {
+        let Request { op, offset, len, fua, .. } = self.request;
+        // A write that must be durable also needs its blocks' allocation to be.
+        let open = &self.window.file;
+        if fua && (open.state.has_unsynced_changes() || !open.kernel.is_running()) {
+            return None;
+        }
+        let moved = self.table.translate(offset..offset + len, op != Op::Read, visit)?;
+        if op != Op::Read && moved > 0 {
+            self.window.file.state.note_direct_write();
+        }
+        Some(moved)
+    }
+}
