@@ -39,7 +39,8 @@ int main(int argc, char **argv)
 		return 2;
 	}
 	check(byway_runtime_new(NULL, &runtime), "connect");
-	check(byway_open(runtime, argv[1], O_RDWR | O_CREAT | O_EXCL, 0644, &file), argv[1]);
+	check(byway_open(runtime, argv[1], O_RDWR | O_CREAT | O_EXCL | BYWAY_PREFER_DIRECT, 0644, &file),
+	      argv[1]);
 	check(byway_preallocate_written(file, RECORDS * RECORD_LEN), "preallocate");
 
 	check(byway_queue_new(runtime, DEPTH, RECORD_LEN, &queue), "queue");

@@ -21,6 +21,9 @@
 extern "C" {
 #endif
 
+/* A flag for byway_open: take the direct route at once, and not only when it pays. */
+#define BYWAY_PREFER_DIRECT (1 << 30)
+
 typedef struct byway_runtime byway_runtime;
 typedef struct byway_file byway_file;
 typedef struct byway_queue byway_queue;

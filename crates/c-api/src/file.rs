@@ -8,6 +8,9 @@ use byway::{File, Runtime};
 
 use crate::{Out, count, given, hand_over, negative, status};
 
+/// `BYWAY_PREFER_DIRECT`, a bit that `open` does not use.
+const PREFER_DIRECT: c_int = 1 << 30;
+
 /// Checks a C buffer as the kernel would, and gives an empty one an address that Rust accepts.
 fn checked(buffer: *const u8, len: usize) -> io::Result<*mut u8> {
     match len {
@@ -48,8 +51,14 @@ pub unsafe extern "C" fn byway_open(
         let mut options = given(runtime)?.options();
         options.read(matches!(access, libc::O_RDONLY | libc::O_RDWR));
         options.write(matches!(access, libc::O_WRONLY | libc::O_RDWR));
+        if flags & PREFER_DIRECT != 0 {
+            options.prefer_direct(true);
+        }
         // SAFETY: the header asks for a string.
-        options.custom_flags(flags).mode(mode).open(given(unsafe { crate::path(path) })?)
+        options
+            .custom_flags(flags & !PREFER_DIRECT)
+            .mode(mode)
+            .open(given(unsafe { crate::path(path) })?)
     })
 }
 

@@ -19,6 +19,7 @@ tests![
     synced_writes_survive_power_loss(ext4_on_disk),
     synced_writes_survive_power_loss(xfs_on_disk),
     synced_writes_survive_power_loss(through_the_device),
+    synced_writes_survive_with_default_options(ext4_on_disk),
     an_overwrite_and_sync_flushes_the_cache(ext4_on_disk),
     an_overwrite_and_sync_flushes_the_cache(xfs_on_disk),
     an_overwrite_and_sync_flushes_the_cache(through_the_device),
@@ -48,7 +49,8 @@ enum Step {
         micros: u64,
     },
     OutsiderWrites(u64, Fill),
-    Settle,
+    /// Both clients ask for the direct route.
+    AskForDirect,
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -69,7 +71,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => during().prop_map(|(who, op, micros)| Step::KillDaemonDuring { who, op, micros }),
         1 => during().prop_map(|(who, op, micros)| Step::KillClientDuring { who, op, micros }),
         1 => (offset(), fill()).prop_map(|(offset, fill)| Step::OutsiderWrites(offset, fill)),
-        4 => Just(Step::Settle),
+        4 => Just(Step::AskForDirect),
     ]
 }
 
@@ -121,25 +123,28 @@ fn change(file: &mut Vec<u8>, op: &Op) {
 struct Workload<'a> {
     clients: Vec<Client>,
     rig: Rig,
+    api: Api,
     recorder: &'a mut Recorder,
     promises: Vec<Promise>,
 }
 
 impl<'a> Workload<'a> {
-    fn start(recorder: &'a mut Recorder) -> Result<Self> {
+    fn start(recorder: &'a mut Recorder, api: Api) -> Result<Self> {
         let rig = Rig::serve(recorder.mount()?)?;
         let versions = vec![bytes(0, START_LEN)];
         rig.volume.file("file", &versions[0])?;
         rustix::fs::syncfs(File::open(rig.volume.dir())?)?;
         let promises = vec![Promise { from: recorder.progress()?.position, versions }];
-        let mut workload = Self { clients: Vec::new(), rig, recorder, promises };
+        let mut workload = Self { clients: Vec::new(), rig, api, recorder, promises };
         workload.clients = vec![workload.new_client()?, workload.new_client()?];
-        workload.clients[0].await_direct(0)?;
+        if api == Api::Byway {
+            workload.clients[0].await_direct(0)?;
+        }
         Ok(workload)
     }
 
     fn new_client(&self) -> Result<Client> {
-        let mut client = self.rig.client(Who::User(1001))?;
+        let mut client = Client::spawn(self.api, Who::User(1001), self.rig.daemon.socket())?;
         for (slot, more) in OPENS.into_iter().enumerate() {
             client.open(slot, &self.rig.volume.path("file"), Flags::BOTH.with(more))?;
         }
@@ -208,8 +213,13 @@ impl<'a> Workload<'a> {
                 self.begin(&Op::WriteAt { offset, fill })?;
                 Ok(File::options().write(true).open(path)?.write_all_at(&fill.bytes(), offset)?)
             }
-            Step::Settle => {
-                self.clients.iter_mut().try_for_each(|c| c.apply(0, Op::IsDirect).map(drop))
+            Step::AskForDirect => {
+                let slots = || 0..OPENS.len();
+                for client in &mut self.clients {
+                    slots().try_for_each(|slot| client.invite_direct(slot))?;
+                    client.apply(0, Op::IsDirect)?;
+                }
+                Ok(())
             }
         }
     }
@@ -232,10 +242,19 @@ fn survives(recorder: &mut Recorder, promises: &[Promise], at: usize, seed: u64)
 }
 
 fn synced_writes_survive_power_loss(spec: Spec) -> Result<()> {
+    cut_the_power(&spec, Api::Byway, 40)
+}
+
+/// Files start local, and move to and fro.
+fn synced_writes_survive_with_default_options(spec: Spec) -> Result<()> {
+    cut_the_power(&spec, Api::BywayByDefault, 25)
+}
+
+fn cut_the_power(spec: &Spec, api: Api, cases: u32) -> Result<()> {
     let cut = (any::<Index>(), any::<bool>(), prop_oneof![Just(0), any::<u64>()]);
-    check(40, (vec(step(), 5..60), vec(cut, 5)), |(steps, cuts)| {
+    check(cases, (vec(step(), 5..60), vec(cut, 5)), |(steps, cuts)| {
         let mut recorder = Recorder::start(spec.clone())?;
-        let mut workload = Workload::start(&mut recorder)?;
+        let mut workload = Workload::start(&mut recorder, api)?;
         for step in &steps {
             workload.step(step).with_context(|| format!("{step:?}"))?;
         }
@@ -257,7 +276,7 @@ fn synced_writes_survive_power_loss(spec: Spec) -> Result<()> {
 /// No metadata changes here, so no journal commit flushes the cache by the way.
 fn an_overwrite_and_sync_flushes_the_cache(spec: Spec) -> Result<()> {
     let mut recorder = Recorder::start(spec)?;
-    let mut workload = Workload::start(&mut recorder)?;
+    let mut workload = Workload::start(&mut recorder, Api::Byway)?;
     let mut cuts = Vec::new();
     for (seed, slot) in (1..).zip([0, 0, 1, 2]) {
         let op = Op::WriteAt { offset: 4096, fill: Fill { seed, len: 4096 } };
@@ -273,7 +292,7 @@ fn an_overwrite_and_sync_flushes_the_cache(spec: Spec) -> Result<()> {
 
 fn the_recorder_loses_what_was_not_flushed() -> Result<()> {
     let mut recorder = Recorder::start(ext4_on_disk())?;
-    let mut workload = Workload::start(&mut recorder)?;
+    let mut workload = Workload::start(&mut recorder, Api::Byway)?;
     let op = Op::WriteAt { offset: 0, fill: Fill { seed: 1, len: START_LEN } };
     let before = workload.recorder.progress()?.position;
     workload.step(&Step::Apply { who: 0, slot: 0, op })?;

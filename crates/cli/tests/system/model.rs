@@ -22,6 +22,8 @@ tests![
     matches_a_plain_file(small_blocks_on_a_partition),
     matches_a_plain_file(large_sectors_through_the_device),
     matches_a_plain_file(given),
+    matches_with_default_options(ext4),
+    matches_with_default_options(xfs_on_disk),
 ];
 
 fn small_blocks_on_a_partition() -> Spec {
@@ -56,6 +58,8 @@ enum Step {
         who: usize,
         file: usize,
         heir: usize,
+        /// Whether the heir opens the file before the death.
+        heir_is_early: bool,
     },
     RestartDaemon {
         gracefully: bool,
@@ -149,8 +153,9 @@ fn step() -> impl Strategy<Value = Step> {
         2 => (0..FILES).prop_map(Step::Unlink),
         30 => (0..FILES, visit).prop_map(|(file, visit)| Step::Visit(file, visit)),
         1 => (0..OUTSIDER).prop_map(Step::KillClient),
-        2 => (0..OUTSIDER, 0..FILES, any::<bool>()).prop_map(|(who, file, by_outsider)| {
-            Step::KillWriter { who, file, heir: if by_outsider { OUTSIDER } else { 1 - who } }
+        2 => (0..OUTSIDER, 0..FILES, any::<[bool; 2]>()).prop_map(|(who, file, [by_outsider, heir_is_early])| {
+            let heir = if by_outsider { OUTSIDER } else { 1 - who };
+            Step::KillWriter { who, file, heir, heir_is_early }
         }),
         1 => any::<bool>().prop_map(|gracefully| Step::RestartDaemon { gracefully }),
         1 => Just(Step::Pause),
@@ -158,26 +163,37 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 fn matches_a_plain_file(spec: Spec) -> Result<()> {
+    run_cases(spec, Api::Byway, 300)
+}
+
+/// Files start local, and the cost model, recalls and queues move them to and fro.
+fn matches_with_default_options(spec: Spec) -> Result<()> {
+    run_cases(spec, Api::BywayByDefault, 150)
+}
+
+fn run_cases(spec: Spec, api: Api, cases: u32) -> Result<()> {
     let rig = Rig::on(spec)?;
     rustix::process::umask(rustix::fs::Mode::empty());
     let mut world =
-        World { rig, processes: Vec::new(), twins: HashMap::new(), direct: 0, asked: 0 };
+        World { rig, api, processes: Vec::new(), twins: HashMap::new(), direct: 0, asked: 0 };
     world.processes = (0..=OUTSIDER).map(|who| world.spawn(who)).collect::<Result<_>>()?;
-    check(300, vec(step(), 1..100), |steps| {
+    check(cases, vec(step(), 1..100), |steps| {
         world.reset()?;
         for (number, step) in steps.iter().enumerate() {
             world.step(step).with_context(|| format!("step {number}, {step:?}"))?;
         }
         world.compare_everything()
     })?;
-    let World { rig, processes, twins, direct, asked } = world;
-    ensure!(direct * 2 > asked, "files were direct only {direct} times of {asked}");
+    let World { rig, processes, twins, direct, asked, .. } = world;
+    let one_in = if api == Api::Byway { 2 } else { 10 };
+    ensure!(direct * one_in > asked, "files were direct only {direct} times of {asked}");
     drop((processes, twins));
     rig.check().map(drop)
 }
 
 struct World {
     rig: Rig,
+    api: Api,
     processes: Vec<Client>,
     twins: HashMap<Place, Handle>,
     /// How often a file was on the direct route when `asked`, lest the test prove nothing.
@@ -188,7 +204,8 @@ struct World {
 impl World {
     fn spawn(&self, who: usize) -> Result<Client> {
         let user = Who::User(1001 + who as u32);
-        if who == OUTSIDER { self.rig.outsider(user) } else { self.rig.client(user) }
+        let api = if who == OUTSIDER { Api::Std } else { self.api };
+        Client::spawn(api, user, self.rig.daemon.socket())
     }
 
     /// A file and its twin.
@@ -212,7 +229,9 @@ impl World {
             for who in 0..OUTSIDER {
                 self.step(&Step::Open((who, file), file, Flags::BOTH))?;
             }
-            self.processes[0].await_direct(file)?;
+            if self.api == Api::Byway {
+                self.processes[0].await_direct(file)?;
+            }
         }
         Ok(())
     }
@@ -249,6 +268,7 @@ impl World {
                     if who == OUTSIDER {
                         self.step(&Step::Close((who, slot)))?;
                     } else {
+                        self.processes[who].invite_direct(slot)?;
                         let route = self.processes[who].apply(slot, Op::IsDirect)?;
                         self.direct += u64::from(route == Reply::Number(1));
                         self.asked += 1;
@@ -271,20 +291,16 @@ impl World {
                 self.twins.retain(|place, _| place.0 != who);
                 self.processes[who] = self.spawn(who)?;
             }
-            Step::KillWriter { who, file, heir } => {
-                // An outsider that already has the file open is ordered only by the inode's lock.
-                self.step(&Step::AskForDirect)?;
+            Step::KillWriter { who, file, heir, heir_is_early } => {
                 let open = |who| Step::Open((who, FILES), file, Flags::BOTH.with(O_CREAT));
                 let fill = Fill { seed: 7, len: START_LEN + 32 * KIB };
                 self.step(&open(who))?;
-                if heir != OUTSIDER {
+                if heir_is_early {
                     self.step(&open(heir))?;
                 }
-                if self.processes[who].apply(FILES, Op::IsDirect)? == Reply::Number(1) {
-                    self.processes[who].flood(FILES, fill.len, 0xDD)?;
-                }
+                self.processes[who].flood(FILES, fill.len, 0xDD)?;
                 self.processes[who].kill()?;
-                if heir == OUTSIDER {
+                if !heir_is_early {
                     self.step(&open(heir))?;
                 }
                 self.step(&Step::Apply((heir, FILES), Op::WriteAt { offset: 0, fill }))?;

@@ -17,6 +17,8 @@ roles![serve];
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Api {
     Byway,
+    /// The same with default options, where other tests prefer the direct route.
+    BywayByDefault,
     /// Plain system calls: an outsider, or the reference.
     Std,
 }
@@ -26,6 +28,7 @@ enum Request {
     Open(PathBuf, Flags),
     Apply(Op),
     Flood { len: u64, marker: u8 },
+    InviteDirect,
     Close,
 }
 
@@ -37,7 +40,9 @@ pub struct Client(Child);
 
 impl Client {
     pub fn spawn(api: Api, who: Who, socket: &Path) -> Result<Self> {
-        let mut child = Child::spawn(serve, who, socket)?;
+        let prefers = Path::new(if api == Api::BywayByDefault { "0" } else { "1" });
+        let variables = [("BYWAY_SOCKET", socket), ("BYWAY_PREFER_DIRECT", prefers)];
+        let mut child = Child::spawn_with(serve, who, &variables)?;
         child.send(&api)?;
         child.recv::<()>()?;
         Ok(Self(child))
@@ -94,6 +99,12 @@ impl Client {
         self.outcome()?.map(drop).map_err(|code| failure(&"a flood", code))
     }
 
+    /// Uses a file in the way that asks for the direct route, without changing or syncing it.
+    pub fn invite_direct(&mut self, slot: usize) -> Result<()> {
+        self.0.send(&(slot, Request::InviteDirect))?;
+        self.outcome().map(drop)
+    }
+
     pub fn outcome(&mut self) -> Result<Outcome> {
         self.0.recv()
     }
@@ -135,7 +146,7 @@ fn flood(queue: &mut byway::Queue, file: &byway::File, len: u64, marker: u8) -> 
 
 fn serve(parent: &mut Channel) -> Result<()> {
     let runtime = match parent.recv()? {
-        Api::Byway => Some(byway::Runtime::new()?),
+        Api::Byway | Api::BywayByDefault => Some(byway::Runtime::new()?),
         Api::Std => None,
     };
     parent.send(&())?;
@@ -164,6 +175,12 @@ fn serve(parent: &mut Channel) -> Result<()> {
                     none => none.insert(runtime.queue(FLOOD_DEPTH, 4096)?),
                 };
                 flood(queue, file, len, marker)
+            }
+            Request::InviteDirect => {
+                if let (Some(runtime), Some(Handle::Byway(file))) = (&runtime, slots.get(&slot)) {
+                    runtime.queue(1, 1)?.read(0, file, 0, 1)?;
+                }
+                Ok(Reply::Done)
             }
             Request::Close => {
                 slots.remove(&slot);
