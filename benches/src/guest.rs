@@ -6,7 +6,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use byway_nvme::host::{Driver, IoQueue, QueueLayout, iova};
+use byway_client::host::{Driver, IoQueue, iova};
+use byway_nvme::layout::QueueLayout;
 use byway_nvme::memory::{Span, View};
 use byway_nvme::spec::{Command, PAGE, Status, admin, nvm};
 use rustix::event::{EventfdFlags, eventfd};

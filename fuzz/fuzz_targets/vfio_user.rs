@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, LazyLock};
 
-use byway_nvme::host::Driver;
+use byway_client::host::{Driver};
 use byway_nvme::memory::SharedMemory;
 use byway_nvme::spec::Command;
 use byway_nvme::vfio_user::{self as wire, Header};

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use byway_iommu_model::Access;
 use byway_nvme::control::Reason;
-use byway_nvme::descriptor::proc_path;
+use byway_os::descriptor::proc_path;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
 

@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use byway_nvme::control::{self, Reply};
 use byway_nvme::losses::Losses;
-use byway_nvme::socket::SocketName;
 use byway_nvme_emu::{Claim, Device, Hold, OpCounts, spawn_vital};
+use byway_os::socket::SocketName;
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -263,7 +263,7 @@ impl Shared {
 }
 
 fn listen(path: &Path, mode: u32) -> Result<UnixListener, StartError> {
-    byway_nvme::socket::listen(path, mode).map_err(|error| match error.kind() {
+    byway_os::socket::listen(path, mode).map_err(|error| match error.kind() {
         io::ErrorKind::AddrInUse => StartError::SocketInUse(path.to_owned()),
         _ => StartError::Socket(path.to_owned(), error),
     })

@@ -47,6 +47,5 @@ pub use error::StartError;
 pub use gate::be_gate_if_asked;
 pub use guard::Guard;
 pub use medium::kernel_writes_mounted_devices;
-pub use page_cache::cached_bytes;
 pub use status::Observer;
 pub use tenant::{Members, TenantConfig};

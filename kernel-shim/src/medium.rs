@@ -7,8 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use byway_media::{Medium, NvmePath};
-use byway_nvme::descriptor::reopen;
 use byway_nvme::memory::SharedMemory;
+use byway_os::descriptor::reopen;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags, fstat, major, minor};
 use rustix::io::{Errno, ReadWriteFlags};
 

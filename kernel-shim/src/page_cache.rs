@@ -5,10 +5,9 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
+use byway_os::page_cache::{CacheStat, cachestat};
 use rustix::fs::{Advice, fadvise};
 use rustix::io::Result;
-
-use crate::sys::fs::{CacheStat, cachestat};
 
 /// The offset and length that system calls take for `range`, where zero means the rest.
 fn arguments(range: &Range<u64>) -> (u64, u64) {
@@ -18,11 +17,6 @@ fn arguments(range: &Range<u64>) -> (u64, u64) {
 fn stat(file: BorrowedFd<'_>, range: &Range<u64>) -> Result<CacheStat> {
     let (offset, len) = arguments(range);
     cachestat(file, offset, len)
-}
-
-/// How many bytes of a file are in the page cache.
-pub fn cached_bytes(file: BorrowedFd<'_>) -> Result<u64> {
-    cachestat(file, 0, 0).map(|pages| pages.cached * rustix::param::page_size() as u64)
 }
 
 /// Whether the range has some bytes, and all of their pages are in the cache.
@@ -42,12 +36,6 @@ pub fn unwritten_bytes(file: BorrowedFd<'_>, range: &Range<u64>) -> Result<u64> 
 pub fn write_back(file: BorrowedFd<'_>, range: &Range<u64>) -> Result<()> {
     let (offset, len) = arguments(range);
     crate::sys::fs::write_back(file, offset, len)
-}
-
-/// The error of any failed writeback of the file that this description has yet to report.
-pub fn take_error(file: BorrowedFd<'_>) -> Result<()> {
-    // No page lies there, so there is nothing to wait for.
-    crate::sys::fs::write_back(file, i64::MAX as u64 - 1, 1)
 }
 
 /// Drops the range's clean pages, trying for up to `timeout` while some are locked or in

@@ -16,10 +16,10 @@ use std::sync::{Arc, OnceLock, mpsc};
 
 use byway_iommu_model::{Access, Pasid};
 use byway_nvme::control::{self, Reply, Request, Route, ServedVolume, Step};
-use byway_nvme::descriptor::reopen;
 use byway_nvme::disk::Source;
 use byway_nvme::vendor::{Handle, WindowId};
 use byway_nvme_emu::{Claim, Client, Namespaces, OpCounts, Process};
+use byway_os::descriptor::reopen;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FileType, OFlags};

@@ -5,12 +5,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use byway_nvme::host::{IoQueue, QueueLayout};
+use byway_nvme::layout::QueueLayout;
 use byway_nvme::memory::Span;
 use byway_nvme::spec::{Command, Completion};
 use byway_nvme::spin::Courtesy;
 use rustix::event::{EventfdFlags, eventfd};
 
+use crate::host::IoQueue;
 use crate::patience::{Patience, Wait};
 use crate::session::{Session, keep};
 

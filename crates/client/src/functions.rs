@@ -6,12 +6,12 @@ use std::io;
 use byway_bpf_chains::chain::{self, SCRATCH_BYTES};
 use byway_bpf_chains::{Function, Request};
 use byway_nvme::chain::{self as wire, INLINE_BYTES};
-use byway_nvme::host::{Driver, iova};
 use byway_nvme::memory::View;
 use byway_nvme::spec::{Command, Completion, Status};
 use byway_nvme::vendor::Handle;
 
 use crate::command::{self, Failure};
+use crate::host::{Driver, iova};
 use crate::session::Session;
 
 /// The functions that a session's controller has, each with a test of whether it is still wanted.

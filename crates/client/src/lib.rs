@@ -5,6 +5,7 @@
 //!
 //! | Type | Is |
 //! |---|---|
+//! | [`host::Driver`] | An NVMe driver for the controller behind a vfio-user socket |
 //! | [`Session`] | One connection to one run of the daemon |
 //! | [`Window`] | One file that is open on a session, and whether it has lost a write |
 //! | [`Channel`], [`BlockingQueue`], [`QueuePool`] | Queue pairs on a session's controller |
@@ -12,7 +13,7 @@
 //! | [`Binding`] | An open file that moves between the local and the direct route |
 //!
 //! The preload library runs in signal handlers and does not own its descriptors, so it stops at the
-//! third row, and takes from the rest only [`sample`] and the cost model.
+//! fourth row, and takes from the rest only [`sample`] and the cost model.
 
 mod binding;
 mod blocking;
@@ -21,6 +22,7 @@ mod client;
 pub mod command;
 pub mod fork;
 pub mod functions;
+pub mod host;
 mod patience;
 mod pool;
 mod recall;

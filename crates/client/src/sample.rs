@@ -84,7 +84,7 @@ fn has_spare_cpu(is_polled: bool) -> bool {
 
 /// How many of a file's bytes are in the page cache: all, if the kernel will not say.
 pub fn cached_bytes(file: BorrowedFd<'_>) -> u64 {
-    crate::sys::cached_bytes(file).unwrap_or(u64::MAX)
+    byway_os::page_cache::cached_bytes(file).unwrap_or(u64::MAX)
 }
 
 /// Starts reading a file's first `size` bytes into the page cache.

@@ -11,7 +11,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use byway_nvme::control::{self, Reply, Request, ServedVolume};
-use byway_nvme::host::Driver;
 use byway_nvme::losses::CounterId;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -20,6 +19,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::fork::Owner;
 use crate::functions::Loaded;
+use crate::host::Driver;
 
 /// How long the daemon may take over a request while it holds something of ours. It is then killed
 /// if it stays stopped, so this is for one that is at work.

@@ -5,6 +5,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use byway_os::page_cache::take_writeback_error;
 use rustix::io::{Errno, FdFlags};
 
 /// Whether the file has a record lock through another description, or this process has one at all.
@@ -21,22 +22,7 @@ pub fn has_record_locks(file: BorrowedFd<'_>) -> bool {
 
 /// Whether writeback of the file has failed since this description last reported that it had.
 pub fn has_writeback_error(file: BorrowedFd<'_>) -> bool {
-    let wait = libc::SYNC_FILE_RANGE_WAIT_BEFORE;
-    // SAFETY: it takes only integers. No page lies at that offset, so it does not wait.
-    let failed = unsafe { libc::sync_file_range(file.as_raw_fd(), i64::MAX - 1, 1, wait) } != 0;
-    let errno = Errno::from_io_error(&io::Error::last_os_error());
-    failed && matches!(errno, Some(Errno::IO | Errno::NOSPC | Errno::DQUOT))
-}
-
-/// How many bytes of a file are in the page cache (cachestat(2)).
-pub fn cached_bytes(file: BorrowedFd<'_>) -> Option<u64> {
-    const SYS_CACHESTAT: libc::c_long = 451;
-    let (whole_file, mut counts) = ([0u64; 2], [0u64; 5]);
-    // SAFETY: the arrays have the layouts of `cachestat_range` and `cachestat`.
-    let result = unsafe {
-        libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), &raw const whole_file, &raw mut counts, 0u32)
-    };
-    (result == 0).then(|| counts[0] * rustix::param::page_size() as u64)
+    matches!(take_writeback_error(file), Err(Errno::IO | Errno::NOSPC | Errno::DQUOT))
 }
 
 /// Puts the description of `new` under the number of `old`, in one step.

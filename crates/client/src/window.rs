@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use byway_nvme::control::{Reply, Request};
-use byway_nvme::descriptor::{proc_path, reopen};
 use byway_nvme::losses::CounterId;
 use byway_nvme::vendor::{Handle, WindowId};
+use byway_os::descriptor::{proc_path, reopen};
 use byway_route::{Cause, Reason, Route};
 use rustix::fs::{Access, AtFlags, OFlags};
 use rustix::io::Errno;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use byway_media::pci::protocol::Limits;
 use byway_media::pci::queue;
 use byway_media::pci::rings::DriveRings;
-use byway_nvme::host::QueueLayout;
+use byway_nvme::layout::QueueLayout;
 use byway_nvme::memory::{SharedMemory, Span};
 use byway_nvme::registers::{self as reg, Cap, Stride};
 use byway_nvme::spec::{Command, PAGE, Status, admin, feature};

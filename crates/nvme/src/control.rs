@@ -8,13 +8,13 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use byway_os::socket;
 pub use byway_route::{Cause, Process, Reason, Route, Step};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::disk::{Shape, Source};
 use crate::losses::CounterId;
-use crate::socket;
 use crate::traffic::Traffic;
 use crate::vendor::{Handle, WindowId};
 

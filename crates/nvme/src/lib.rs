@@ -5,18 +5,19 @@
 
 pub mod chain;
 pub mod control;
-pub mod descriptor;
 pub mod disk;
-pub mod host;
+pub mod layout;
 pub mod losses;
 pub mod memory;
 pub mod notify;
 pub mod registers;
 pub mod ring;
-pub mod socket;
 pub mod spec;
 pub mod spin;
 pub mod traffic;
 pub mod vendor;
 pub mod vfio_user;
 pub mod wake;
+
+#[doc(hidden)]
+pub use byway_os::{descriptor, socket};

@@ -166,19 +166,11 @@ impl Completion {
     /// The status field's More bit, which the controller of a client that opens files sets on each
     /// relayed command.
     pub const RELAYED: u16 = 1 << 13;
-    #[doc(hidden)]
-    pub const KERNEL_ROUTE: u16 = Self::RELAYED;
 
     /// Whether the status field has [`RELAYED`](Self::RELAYED).
     #[inline]
     pub fn was_relayed(&self) -> bool {
         self.status_phase >> 1 & Self::RELAYED != 0
-    }
-
-    #[doc(hidden)]
-    #[inline]
-    pub fn took_kernel_route(&self) -> bool {
-        self.was_relayed()
     }
 
     /// The status code and its type.

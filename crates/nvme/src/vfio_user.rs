@@ -6,10 +6,9 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use byway_os::socket;
 pub use zerocopy::IntoBytes;
 use zerocopy::{FromBytes, FromZeros, Immutable, KnownLayout};
-
-use crate::socket;
 
 pub const VERSION: u16 = 1;
 pub const DMA_MAP: u16 = 2;

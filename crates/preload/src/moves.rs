@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use crate::link::Link;
-use byway_nvme::descriptor::{self, proc_path};
+use byway_os::descriptor::{self, proc_path};
 use byway_route::{Reason, Route};
 use rustix::fs::{AtFlags, FileType, OFlags, SeekFrom, StatxFlags};
 use rustix::io::FdFlags;

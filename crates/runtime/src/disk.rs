@@ -22,7 +22,7 @@ use std::path::Path;
 
 use byway_client::RECONNECT_AFTER;
 pub use byway_nvme::disk::Shape;
-use byway_nvme::socket::SocketName;
+use byway_os::socket::SocketName;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 /// A disk's vfio-user socket, which is removed on drop.
@@ -36,7 +36,7 @@ impl Listener {
     /// Listens at `path`. Whoever `mode` lets connect has the disk, whatever its file's permissions.
     /// A socket that a dead process left there is replaced, and nothing else is.
     pub fn bind(path: impl AsRef<Path>, mode: u32) -> io::Result<Self> {
-        let socket = byway_nvme::socket::listen(path.as_ref(), mode)?;
+        let socket = byway_os::socket::listen(path.as_ref(), mode)?;
         Ok(Self { _name: SocketName::new(&std::path::absolute(path)?)?, socket })
     }
 

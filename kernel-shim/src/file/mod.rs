@@ -14,9 +14,9 @@ use std::sync::atomic::AtomicU32;
 
 use byway_iommu_model::{Mapping, Reader};
 use byway_nvme::control::{FileStatus, Reason, Route};
-use byway_nvme::descriptor::{proc_path, reopen};
 use byway_nvme::losses::Counter;
 use byway_nvme_emu::FileState;
+use byway_os::descriptor::{proc_path, reopen};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use rustix::fs::{Advice, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
 use rustix::io::Errno;
@@ -275,7 +275,7 @@ impl OwnedFile {
 
     /// Records any failed writeback, which a description opened later might never hear of.
     fn collect_errors(&self, open: &Description) {
-        let _ = crate::page_cache::take_error(open.fd.as_fd())
+        let _ = byway_os::page_cache::take_writeback_error(open.fd.as_fd())
             .inspect_err(|errno| self.shared.note_failure(*errno));
     }
 

@@ -9,7 +9,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use byway_nvme::{control, socket};
+use byway_nvme::control;
+use byway_os::socket;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::AtFlags;

@@ -19,8 +19,9 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use byway_nvme::descriptor::reopen;
-use byway_nvme::{control, socket};
+use byway_nvme::control;
+use byway_os::descriptor::reopen;
+use byway_os::socket;
 use parking_lot::{Mutex, RwLock};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::mem::{offset_of, zeroed};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use byway_nvme::descriptor::proc_path;
+use byway_os::descriptor::proc_path;
 use rustix::io::{Errno, Result};
 use rustix::path::Arg;
 

@@ -7,29 +7,6 @@ use rustix::ioctl::{Getter, Opcode, ioctl};
 
 use super::{check, owned};
 
-const SYS_CACHESTAT: libc::c_long = 451;
-
-/// Counts of a file's pages.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct CacheStat {
-    pub cached: u64,
-    pub dirty: u64,
-    pub under_writeback: u64,
-    pub evicted: u64,
-    recently_evicted: u64,
-}
-
-/// cachestat(2). A `len` of zero means the rest of the file.
-pub fn cachestat(file: BorrowedFd<'_>, offset: u64, len: u64) -> Result<CacheStat> {
-    let (range, mut stat) = ([offset, len], CacheStat::default());
-    // SAFETY: the arguments have the layouts of `cachestat_range` and `cachestat`.
-    check(unsafe {
-        libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), range.as_ptr(), &raw mut stat, 0u32)
-    })?;
-    Ok(stat)
-}
-
 /// Writes dirty pages to their blocks and waits for them. A `len` of zero means the rest.
 pub fn write_back(file: BorrowedFd<'_>, offset: u64, len: u64) -> Result<()> {
     let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE

@@ -20,7 +20,7 @@ const ROCKSDB_KEYS: &str = "--num=2000000";
 fn with_page_cache(mut cell: Cell, site: &Site, folder: &str) -> Result<Cell> {
     for (name, dir) in [("page cache under Byway", &site.dir), ("natively", &site.plain_dir)] {
         let cached = |entry: std::io::Result<fs::DirEntry>| -> Result<u64> {
-            Ok(byway_kernel_shim::cached_bytes(fs::File::open(entry?.path())?.as_fd())?)
+            Ok(byway_os::page_cache::cached_bytes(fs::File::open(entry?.path())?.as_fd())?)
         };
         let bytes = fs::read_dir(dir.join(folder))?.map(cached).sum::<Result<u64>>()?;
         cell = cell.figure(name, bytes as f64 / MIB as f64, "MiB", None);

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use byway::Status;
 use byway_kernel_shim::Observer;
-use byway_nvme::socket::SocketName;
+use byway_os::socket::SocketName;
 use hyper::header::CONTENT_TYPE;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -77,7 +77,7 @@ impl Server {
                 (Listener::Tcp(listener.try_into()?), Self { _name: None })
             }
             Address::Unix(path) => {
-                let listener = byway_nvme::socket::listen(&path, 0o666);
+                let listener = byway_os::socket::listen(&path, 0o666);
                 let listener = listener.with_context(|| format!("cannot listen on {path:?}"))?;
                 listener.set_nonblocking(true)?;
                 (

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Duration;
 
 use byway_nvme::control::recall_key;
-use byway_nvme::descriptor::reopen;
+use byway_os::descriptor::reopen;
 use byway_route::{Cause, Decision, Policy, Reason, Route, Sample, Step};
 use parking_lot::RwLockWriteGuard;
 use rustix::fs::OFlags;

@@ -15,7 +15,7 @@ use byway_client::Urgency;
 use byway_nvme::control::{self, Request};
 use byway_nvme::memory::SharedMemory;
 use byway_nvme::notify::{Attach, NotifyQueues, Routing, SLOT_BYTES};
-use byway_nvme::socket;
+use byway_os::socket;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;

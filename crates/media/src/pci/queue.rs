@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use byway_nvme::host::QueueLayout;
+use byway_nvme::layout::QueueLayout;
 use byway_nvme::memory::Span;
 use byway_nvme::spec::{Command, Completion, PAGE, Status, nvm};
 use slab::Slab;

@@ -1,6 +1,6 @@
 //! The host's end of a queue pair whose controller is on the PCI bus, not on another CPU.
 
-use byway_nvme::host::QueueLayout;
+use byway_nvme::layout::QueueLayout;
 use byway_nvme::memory::{Span, dma_barrier};
 use byway_nvme::registers::{DOORBELLS, Stride};
 use byway_nvme::ring::HostQueue;

@@ -70,7 +70,7 @@ impl Controller<'_> {
             let may_map = disk.map_doorbells && self.doorbell_area().offset == DOORBELLS;
             self.trapped = !may_map && json.contains(&b'{');
         }
-        let (fds, bytes) = (byway_nvme::socket::MAX_FDS, wire::MAX_PAYLOAD / 2);
+        let (fds, bytes) = (byway_os::socket::MAX_FDS, wire::MAX_PAYLOAD / 2);
         let capabilities =
             format!(r#"{{"capabilities":{{"max_msg_fds":{fds},"max_data_xfer_size":{bytes}}}}}"#);
         let ours = wire::Version { major: 0, minor: theirs.minor.min(1) };

@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 
-use byway_nvme::descriptor::proc_path;
 use byway_nvme::vfio_user as wire;
+use byway_os::descriptor::proc_path;
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 

@@ -14,8 +14,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use byway_client::{BUFFER, Binding, Control, OwnedBinding, Preference};
-use byway_nvme::descriptor::proc_path;
 use byway_nvme::memory::SharedMemory;
+use byway_os::descriptor::proc_path;
 use byway_route::Route;
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::{Errno, ReadWriteFlags};

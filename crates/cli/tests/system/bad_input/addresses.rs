@@ -4,9 +4,9 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
+use byway_client::host::iova;
 use byway_nvme::control::{Reply, Request};
 use byway_nvme::disk::{Shape, Source};
-use byway_nvme::host::iova;
 use byway_nvme::spec::{Command, Status, nvm};
 use byway_nvme::vendor::{self, Handle, MAX_TRANSFER};
 use byway_nvme::vfio_user::IntoBytes;

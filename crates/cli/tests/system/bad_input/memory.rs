@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use byway_nvme::host::iova;
+use byway_client::host::iova;
 use byway_nvme::memory::{SharedMemory, Span};
 use byway_nvme::spec::{Command, Completion, PAGE, Status, nvm};
 use byway_nvme::vfio_user as wire;

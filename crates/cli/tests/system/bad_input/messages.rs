@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 
-use byway_nvme::host::iova;
+use byway_client::host::iova;
 use byway_nvme::memory::SharedMemory;
 use byway_nvme::spec::nvm;
 use byway_nvme::vfio_user::IntoBytes;

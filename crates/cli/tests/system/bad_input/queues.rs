@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use byway_nvme::host::iova;
+use byway_client::host::iova;
 use byway_nvme::registers::{ASQ, CC_ENABLE, CC_ENTRY_SIZES, CSTS_FATAL, CSTS_READY};
 use byway_nvme::spec::{Command, Status, admin, log, nvm};
 use byway_nvme::vfio_user::IntoBytes;

@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 
-use byway_nvme::host::iova;
+use byway_client::host::iova;
 use byway_nvme::spec::{Command, Status, nvm};
 
 use super::*;

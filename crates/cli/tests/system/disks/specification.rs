@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use byway_nvme::host::iova;
+use byway_client::host::iova;
 use byway_nvme::memory::{SharedMemory, Span};
 use byway_nvme::registers::{self as reg, CC_ENABLE, CC_ENTRY_SIZES};
 use byway_nvme::spec::{Command, Status, admin, feature, log, nvm};

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::fd::AsFd;
 
-use byway_kernel_shim::cached_bytes;
+use byway_os::page_cache::cached_bytes;
 
 use super::BLOCK;
 use crate::support::*;

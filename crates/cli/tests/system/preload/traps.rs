@@ -322,7 +322,7 @@ fn other_ways_to_the_bytes() -> Result<()> {
         (message.msg_control, message.msg_controllen) = (rights.as_mut_ptr().cast(), 24);
         ensure!(libc::sendmsg(ours.as_raw_fd(), &raw const message, 0) == 1);
     }
-    byway_nvme::socket::receive(&theirs, &mut [0], &mut fds)?;
+    byway_os::socket::receive(&theirs, &mut [0], &mut fds)?;
     same(&next(&fds.pop().context("no descriptor")?.into(), 5)?, b"fresh")?;
     same(&next(&file, 1)?, &data(105, 1))
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::fence;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use byway_nvme::host::{Link, iova};
+use byway_client::host::{Connection, iova};
 use byway_nvme::memory::{SharedMemory, Span};
 use byway_nvme::registers::{self as reg, Stride};
 use byway_nvme::spec::{Command, Completion, PAGE, Status, admin, nvm};
@@ -132,7 +132,7 @@ fn yielded<T>() -> Option<T> {
 
 /// An enabled controller.
 pub struct Host {
-    pub link: Link,
+    pub link: Connection,
     pub admin: Option<Pair>,
     /// The file that I/O commands name by VBA; `None` on a disk.
     pub file: Option<Handle>,
@@ -149,7 +149,7 @@ pub struct Host {
 impl Host {
     pub fn new(socket: UnixStream, states_capabilities: bool) -> Result<Self> {
         socket.set_read_timeout(Some(patience(Duration::from_secs(20))))?;
-        let mut link = Link::new(socket)?;
+        let mut link = Connection::new(socket)?;
         if states_capabilities {
             link.call(wire::VERSION, b"\0\0\x01\0{\"capabilities\":{}}\0", &[])?;
         }

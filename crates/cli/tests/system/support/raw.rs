@@ -7,8 +7,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use byway_client::host::{Driver, IoQueue, iova};
 use byway_nvme::control::{self, Reply, Request};
-use byway_nvme::host::{Driver, IoQueue, QueueLayout, iova};
+use byway_nvme::layout::QueueLayout;
 use byway_nvme::memory::Span;
 use byway_nvme::spec::{Command, Status};
 use byway_nvme::vendor::Handle;

@@ -4,15 +4,15 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
+use byway_nvme::layout::QueueLayout;
+use byway_nvme::memory::{SharedMemory, Span};
+use byway_nvme::registers::{self, Stride};
+use byway_nvme::ring::HostQueue;
+use byway_nvme::spec::{Command, Status, admin, feature};
+use byway_nvme::vfio_user::{self as wire, Header, Message};
+use byway_nvme::wake::WakeFlags;
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
-
-use crate::memory::{SharedMemory, Span};
-use crate::registers::{self, Stride};
-use crate::ring::HostQueue;
-use crate::spec::{Command, Completion, PAGE, Status, admin, feature};
-use crate::vfio_user::{self as wire, Header, Message};
-use crate::wake::WakeFlags;
 
 const ADMIN_ENTRIES: u32 = 16;
 
@@ -22,8 +22,6 @@ pub struct Connection {
     socket: UnixStream,
     next_id: u16,
 }
-
-pub use Connection as Link;
 
 impl Connection {
     /// Agrees on the protocol's version.
@@ -145,44 +143,6 @@ pub fn iova(memory: &Span) -> u64 {
     memory.view().as_ptr().addr() as u64
 }
 
-/// Where a queue pair's parts lie in its memory.
-#[derive(Clone, Copy, Debug)]
-pub struct QueueLayout {
-    entries: u32,
-}
-
-impl QueueLayout {
-    /// For rings of `entries` entries.
-    pub fn new(entries: u32) -> Self {
-        Self { entries }
-    }
-
-    /// The bytes that the pair takes, a multiple of 4 KiB.
-    pub fn bytes(self) -> usize {
-        (self.flags_offset() + WakeFlags::LEN).next_multiple_of(PAGE)
-    }
-
-    /// Where the completion ring starts. The submission ring starts at zero.
-    pub fn cq_offset(self) -> usize {
-        (self.entries as usize * size_of::<Command>()).next_multiple_of(PAGE)
-    }
-
-    fn flags_offset(self) -> usize {
-        // Clear of the ring's last line and of the line that hardware fetches with it.
-        (self.cq_offset() + self.entries as usize * size_of::<Completion>()).next_multiple_of(256)
-    }
-
-    /// The host's end of pair `id`, in zeroed `memory`.
-    pub fn queue(self, memory: &Span, doorbells: &Span, stride: Stride, id: u16) -> HostQueue {
-        HostQueue::new(
-            memory.slice(0, self.entries as usize * size_of::<Command>()),
-            memory.slice(self.cq_offset(), self.entries as usize * size_of::<Completion>()),
-            doorbells.slice(stride.sq_tail(id), 4),
-            doorbells.slice(stride.cq_head(id), 4),
-        )
-    }
-}
-
 /// An I/O queue pair, as [`Driver::create_queue`] hands it over.
 #[derive(Debug)]
 pub struct IoQueue {
@@ -260,7 +220,7 @@ impl Driver {
         let flags = memory.slice(layout.flags_offset(), WakeFlags::LEN);
         let cq = Command::create_cq(
             id,
-            layout.entries,
+            layout.entries(),
             iova(memory) + layout.cq_offset() as u64,
             Some(id),
         );
@@ -268,7 +228,7 @@ impl Driver {
             .link
             .set_interrupt(id, Some(interrupt))
             .and_then(|()| self.admin(&Command { mptr: iova(&flags), ..cq }))
-            .and_then(|_| self.admin(&Command::create_sq(id, layout.entries, iova(memory), id)));
+            .and_then(|_| self.admin(&Command::create_sq(id, layout.entries(), iova(memory), id)));
         if let Err(error) = created {
             let _ = self.delete_queue(id);
             return Err(error);
