@@ -8,20 +8,14 @@ use std::time::Instant;
 use byway_nvme::layout::QueueLayout;
 use byway_nvme::memory::Span;
 use byway_nvme::spec::{Command, Completion};
-use byway_nvme::spin::Courtesy;
+use byway_wait::{Action, Peer, Policy, Wait, cpus};
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::host::IoQueue;
-use crate::patience::{Patience, Wait};
 use crate::session::{Session, keep};
 
-/// Looks at the ring between looks at the clock.
-const CLOCK_ROUNDS: u32 = 64;
-
-#[inline]
-fn this_cpu() -> u32 {
-    rustix::thread::sched_getcpu() as u32
-}
+/// Polls of the ring between readings of the clock.
+const CLOCK_POLLS: u32 = 64;
 
 /// A queue pair, used by one thread at a time.
 #[derive(Debug)]
@@ -31,8 +25,7 @@ pub struct Channel {
     queue: IoQueue,
     /// The eventfd that the device signals.
     pub interrupt: OwnedFd,
-    patience: Patience,
-    courtesy: Courtesy,
+    policy: Policy,
     /// The memory to unmap afterwards: the pair's own, and any that was shared through it.
     mapped: Vec<Span>,
 }
@@ -57,8 +50,7 @@ impl Channel {
                 session: Arc::clone(session),
                 queue,
                 interrupt,
-                patience: Patience::default(),
-                courtesy: Courtesy::default(),
+                policy: Policy::for_this_process(),
                 mapped: vec![memory],
             },
             extra,
@@ -82,7 +74,7 @@ impl Channel {
     #[inline]
     pub fn submit(&mut self) {
         if self.queue.rings.ring() && self.queue.flags.device_needs_kick() {
-            self.queue.flags.set_host_cpu(this_cpu());
+            self.queue.flags.set_host_cpu(cpus::current());
             self.session.kick();
         }
     }
@@ -98,7 +90,7 @@ impl Channel {
     #[inline]
     pub fn wait(&mut self) -> Option<Completion> {
         self.submit();
-        let is_ready = self.is_ready() || (!self.shares_core() && self.spin_briefly());
+        let is_ready = self.is_ready() || (!self.shares_cpu() && self.spin_briefly());
         if is_ready { self.pop() } else { self.wait_longer() }
     }
 
@@ -110,14 +102,14 @@ impl Channel {
 
     /// Whether the poller last ran on this CPU, where spinning only keeps it waiting.
     #[inline]
-    pub fn shares_core(&self) -> bool {
-        self.queue.flags.device_cpu() == this_cpu()
+    pub fn shares_cpu(&self) -> bool {
+        self.queue.flags.device_cpu() == cpus::current()
     }
 
     /// Returns whether a completion is ready, after a microsecond or two if none is.
     #[inline]
     pub fn spin_briefly(&self) -> bool {
-        (0..CLOCK_ROUNDS).any(|_| {
+        (0..CLOCK_POLLS).any(|_| {
             self.queue.rings.is_ready() || {
                 std::hint::spin_loop();
                 false
@@ -125,36 +117,45 @@ impl Channel {
         })
     }
 
-    /// Whether `wait` is worth more spinning.
-    pub fn should_spin(&mut self, wait: &mut Wait) -> bool {
-        !self.shares_core() && self.patience.lasts(wait)
+    /// What to do next in `wait`. After [`Action::Sleep`], call [`may_sleep`](Self::may_sleep).
+    pub fn next_action(&mut self, wait: &mut Wait) -> Action {
+        let peer = match (self.shares_cpu(), self.queue.flags.is_delegated()) {
+            (true, _) => Peer::Here,
+            (false, true) => Peer::Anywhere,
+            (false, false) => Peer::Elsewhere,
+        };
+        self.policy.next(wait, peer, Instant::now())
     }
 
     /// Asks for an interrupt, and returns whether there is still no completion.
-    pub fn may_sleep(&mut self, wait: &mut Wait) -> bool {
-        wait.has_slept = true;
-        self.queue.flags.set_host_cpu(this_cpu());
+    pub fn may_sleep(&mut self) -> bool {
+        self.queue.flags.set_host_cpu(cpus::current());
         self.queue.flags.host_sleeps();
         !self.is_ready()
     }
 
     /// Ends a wait, and learns from it.
     pub fn end_wait(&mut self, wait: Wait) {
-        if wait.has_slept {
+        if wait.has_slept() {
             self.queue.flags.host_wakes();
         }
-        self.patience.learn(wait);
+        self.policy.end(wait, Instant::now());
     }
 
     #[inline(never)]
     fn wait_longer(&mut self) -> Option<Completion> {
-        let mut wait = Wait::start();
-        while self.should_spin(&mut wait) && !self.spin_briefly() {
-            if self.queue.flags.is_delegated() && !self.courtesy.give_way(Instant::now()) {
+        let mut wait = Wait::new(Instant::now());
+        loop {
+            match self.next_action(&mut wait) {
+                Action::Spin => {}
+                Action::Yield => std::thread::yield_now(),
+                Action::Sleep => break,
+            }
+            if self.spin_briefly() {
                 break;
             }
         }
-        while !self.is_ready() && self.may_sleep(&mut wait) {
+        while !self.is_ready() && self.may_sleep() {
             if self.session.wait(Some(self.interrupt.as_fd()), None) {
                 break;
             }

@@ -79,7 +79,7 @@ fn has_spare_cpu(is_polled: bool) -> bool {
         LAST_POLLED.store(now, Relaxed);
     }
     let poller_runs = now.saturating_sub(LAST_POLLED.load(Relaxed)) < RECENT;
-    byway_nvme::spin::spare_cpus().is_some_and(|spare| spare + isize::from(poller_runs) > 0)
+    byway_wait::cpus::two_are_free(1 + u32::from(poller_runs))
 }
 
 /// How many of a file's bytes are in the page cache: all, if the kernel will not say.

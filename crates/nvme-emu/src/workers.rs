@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use byway_iommu_model::DeviceId;
-use byway_nvme::spin::Courtesy;
+use byway_wait::{Action, Peer, Policy, Wait, cpus};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::thread::spawn_vital;
@@ -16,8 +16,8 @@ use crate::thread::spawn_vital;
 const THREADS_PER_CLASS: usize = 256;
 /// How many of them one client's may, so that its slow syncs delay no one else.
 const THREADS_PER_CLIENT: usize = 16;
-/// How long a thread looks out for the next job, which is about what waking it would cost.
-const LINGER: Duration = Duration::from_micros(30);
+/// The longest that a thread polls for the next job, which is about what waking it would cost.
+const MAX_SPIN: Duration = Duration::from_micros(30);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Jobs that block together: a stalled disk stops all of a volume's, and a freeze those that modify.
@@ -84,10 +84,10 @@ impl Backlogs {
 pub struct Workers {
     state: Mutex<Pool>,
     work: Condvar,
-    /// Counts jobs, for the thread that lingers to watch without the lock.
+    /// Counts jobs, for a thread to poll without the lock.
     submitted: AtomicUsize,
     /// Where the last job ran.
-    cpu: AtomicUsize,
+    cpu: AtomicU32,
 }
 
 #[derive(Debug, Default)]
@@ -96,8 +96,8 @@ struct Pool {
     backlogs: Backlogs,
     threads: usize,
     busy: usize,
-    /// Whether a thread is looking out for the next job, and so needs no waking.
-    lingering: bool,
+    /// Whether a thread is polling for the next job, and so needs no waking.
+    is_polled: bool,
     stopping: bool,
 }
 
@@ -110,7 +110,7 @@ impl Workers {
 
     /// Whether the next job is likely to run on `cpu`.
     pub fn are_on(&self, cpu: u32) -> bool {
-        self.cpu.load(Relaxed) == cpu as usize
+        self.cpu.load(Relaxed) == cpu
     }
 
     pub fn stop(&self) {
@@ -130,7 +130,7 @@ impl Workers {
         let mut pool = self.state.lock();
         let Some(job) = pool.backlogs.admit(job, THREADS_PER_CLASS) else { return };
         pool.jobs.push_back(job);
-        let is_expected = pool.lingering && pool.jobs.len() == 1;
+        let is_expected = pool.is_polled && pool.jobs.len() == 1;
         drop(pool);
         self.submitted.fetch_add(1, SeqCst);
         if !is_expected {
@@ -147,23 +147,29 @@ impl Workers {
     }
 
     /// Stays awake for a moment, unless another thread does. The caller then looks for a job.
-    fn linger(&self, pool: &mut MutexGuard<'_, Pool>, courtesy: &mut Courtesy) {
-        if pool.lingering || !pool.jobs.is_empty() {
+    fn poll_for_job(&self, pool: &mut MutexGuard<'_, Pool>, policy: &mut Policy) {
+        if pool.is_polled || !pool.jobs.is_empty() {
             return;
         }
-        pool.lingering = true;
-        let (seen, start) = (self.submitted.load(SeqCst), Instant::now());
+        pool.is_polled = true;
+        let (seen, mut wait) = (self.submitted.load(SeqCst), Wait::new(Instant::now()));
         MutexGuard::unlocked(pool, || {
             while self.submitted.load(SeqCst) == seen
-                && start.elapsed() < LINGER
-                && courtesy.give_way(Instant::now())
-            {}
+                && policy.next(&mut wait, Peer::Anywhere, Instant::now()) == Action::Yield
+            {
+                std::thread::yield_now();
+            }
         });
-        pool.lingering = false;
+        // After a sleep the next job may go to another thread, so there is nothing to learn.
+        if !wait.has_slept() {
+            policy.end(wait, Instant::now());
+        }
+        pool.is_polled = false;
     }
 
     fn serve(self: Arc<Self>) {
-        let (mut pool, mut courtesy) = (self.state.lock(), Courtesy::default());
+        let policy = Policy::for_this_process().at_most(MAX_SPIN);
+        let (mut pool, mut policy) = (self.state.lock(), policy);
         while !pool.stopping {
             let Some(job) = pool.jobs.pop_front() else {
                 if pool.threads - pool.busy <= 2 {
@@ -183,7 +189,7 @@ impl Workers {
             let class = job.class;
             let clients_next = MutexGuard::unlocked(&mut pool, || {
                 (job.run)();
-                self.cpu.store(rustix::thread::sched_getcpu(), Relaxed);
+                self.cpu.store(cpus::current(), Relaxed);
                 job.clients_backlogs.lock().finish(class)
             });
             // At most one of the two is a job: the first takes the place that the second needs.
@@ -192,7 +198,7 @@ impl Workers {
                 clients_next.and_then(|job| pool.backlogs.admit(job, THREADS_PER_CLASS));
             pool.jobs.extend(next.or(clients_next));
             pool.busy -= 1;
-            self.linger(&mut pool, &mut courtesy);
+            self.poll_for_job(&mut pool, &mut policy);
         }
         pool.threads -= 1;
     }

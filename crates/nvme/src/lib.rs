@@ -13,7 +13,6 @@ pub mod notify;
 pub mod registers;
 pub mod ring;
 pub mod spec;
-pub mod spin;
 pub mod traffic;
 pub mod vendor;
 pub mod vfio_user;

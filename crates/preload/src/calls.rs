@@ -224,7 +224,7 @@ fn transfer_at(
             }
         };
         let Ok(moved) = result else { return Some(result) };
-        slot.count(!lane.was_relayed(), moved);
+        slot.count(!lane.took_kernel_route(), moved);
         if sync != 0 {
             let sync = if sync == libc::O_SYNC { Control::SyncAll } else { Control::SyncData };
             if let Err(error) = lane.control(window, sync)? {

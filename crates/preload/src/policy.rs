@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use byway_nvme::spin;
+use byway_wait::cpus;
 use rustix::fs::{Advice, OFlags};
 
 use crate::moves::{self, Facts};
@@ -256,7 +256,7 @@ impl Pace {
 
 /// Whether a CPU is left for the daemon's poller, which is running already if a file has moved.
 fn has_spare_cpu() -> bool {
-    spin::spare_cpus().is_some_and(|spare| spare + isize::from(moves::any()) > 0)
+    cpus::two_are_free(1 + u32::from(moves::any()))
 }
 
 /// Whether reaching the device would by itself take half as long as the kernel's calls do. The other

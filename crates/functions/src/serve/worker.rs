@@ -9,15 +9,16 @@ use std::time::{Duration, Instant};
 
 use byway_nvme::notify::{Answer, Notice, NotifyQueues, Position, Response, answer, op, task};
 use byway_nvme::spec::Status;
-use byway_nvme::spin::SpinBudget;
+use byway_wait::{Action, Peer, Policy, Wait, cpus};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::function::check_range;
 use crate::{Address, Data, Function, Place, Transfer};
 
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(3);
-const MAX_SPIN: Duration = Duration::from_micros(100);
+/// How long there must have been no request before background work may have all the time.
+const IDLE: Duration = Duration::from_micros(100);
 /// The most chunks that the default classifier forgets for one write.
 const MAX_SPAN: u64 = 257;
 
@@ -39,7 +40,7 @@ pub(super) struct Worker {
     held: Vec<Response>,
     uncommitted: bool,
     /// The CPUs that this process may use, if they are too few to give it one of its own.
-    crowded: Option<CpuSet>,
+    few_cpus: Option<CpuSet>,
     complained: Option<Instant>,
 }
 
@@ -61,36 +62,43 @@ impl Worker {
             generation: 0,
             held: Vec::new(),
             uncommitted: false,
-            crowded: sched_getaffinity(None).ok().filter(|cpus| cpus.count() <= 2),
+            few_cpus: sched_getaffinity(None).ok().filter(|cpus| cpus.count() <= 2),
             complained: None,
         }
     }
 
     /// Serves until `stop` is set and the interrupt is signalled, and then gives the stack back.
     pub fn run(mut self, stop: &AtomicBool) -> Box<dyn Function> {
-        let mut spin = SpinBudget::new(MAX_SPIN);
+        let (mut policy, mut wait) = (Policy::for_this_process(), None::<Wait>);
         let (mut last_work, mut last_checkpoint) = (Instant::now(), Instant::now());
         // Background work gets at most half of the time while there are requests.
-        let (mut background_due, mut slept) = (Some(last_work), false);
+        let mut background_due = Some(last_work);
         while !stop.load(Relaxed) {
             let worked = self.serve_batch();
             let now = Instant::now();
-            let idle = now - last_work;
             if worked {
                 last_work = now;
-                if std::mem::take(&mut slept) {
-                    spin.slept(idle);
+                // The batch may have been long, so only a sleep is learnt from.
+                if let Some(wait) = wait.take().filter(Wait::has_slept) {
+                    policy.end(wait, now);
                 }
             }
-            if background_due.is_some_and(|due| now >= due || idle > MAX_SPIN) {
+            if background_due.is_some_and(|due| now >= due || now - last_work > IDLE) {
                 let left = self.stack.background().inspect_err(|error| self.complain(error));
                 background_due = left.is_ok_and(|left| left > 0).then(|| now + 2 * now.elapsed());
                 self.finish_batch();
-            } else if !worked && idle > spin.get() {
-                slept = true;
-                self.sleep();
-            } else if self.shares_cpu() && self.queues.notices.waiting() == 0 {
-                std::thread::yield_now();
+                wait = None;
+            } else if self.queues.notices.waiting() == 0 {
+                let peer = if self.shares_cpu() { Peer::Anywhere } else { Peer::Elsewhere };
+                let wait = wait.get_or_insert(Wait::new(now));
+                match policy.next(wait, peer, now) {
+                    Action::Spin => {}
+                    Action::Yield => {
+                        std::thread::yield_now();
+                        policy.note_poll(wait, Instant::now());
+                    }
+                    Action::Sleep => self.sleep(),
+                }
             }
             if now - last_checkpoint >= CHECKPOINT_EVERY
                 && self.queues.drained().load(Acquire) == self.generation
@@ -106,17 +114,15 @@ impl Worker {
     /// With a guest, a poller and a function on two CPUs, two must share. A guest never yields, and the
     /// poller does, and has the data in its cache. So the function follows the poller.
     fn shares_cpu(&mut self) -> bool {
-        let poller = self.queues.flags.device_cpu() as usize;
-        if sched_getcpu() != poller
-            && self.crowded.is_some_and(|cpus| poller < CpuSet::MAX_CPU && cpus.is_set(poller))
+        let poller = self.queues.flags.device_cpu();
+        if cpus::current() != poller
+            && let Some(allowed) = &self.few_cpus
         {
-            let mut only = CpuSet::new();
-            only.set(poller);
-            _ = sched_setaffinity(None, &only);
+            cpus::pin(poller, allowed);
         }
-        let cpu = sched_getcpu();
-        if self.queues.function_cpu().load(Relaxed) != cpu as u32 {
-            self.queues.function_cpu().store(cpu as u32, Relaxed);
+        let cpu = cpus::current();
+        if self.queues.function_cpu().load(Relaxed) != cpu {
+            self.queues.function_cpu().store(cpu, Relaxed);
         }
         cpu == poller
     }

@@ -42,19 +42,19 @@ impl Poller {
     /// Moves routed commands on. `busy` says whether this round has had other work.
     #[inline(never)]
     pub(super) fn poll_routers(&mut self, busy: bool) -> bool {
-        let (shared, cpu) = (&*self.shared, self.pace.cpu);
+        let (shared, cpu) = (&*self.shared, self.activity.cpu);
         let worked = self.routers.poll(&mut self.datapath, &mut self.reader, shared, cpu);
         let mut done = self.routers.done.drain(..).peekable();
         while let Some((permit, outcome)) = done.next() {
             let queues = &mut self.groups.wake(permit.group as usize).queues;
             queues.complete(permit, outcome);
             if done.peek().is_none_or(|(next, _)| next.group != permit.group) {
-                self.pace.answer(queues, &shared.interrupter);
+                self.activity.notify(queues, &shared.interrupter);
             }
         }
         drop(done);
         if !worked && !busy && self.routers.awaits_function_on(cpu) {
-            self.pace.helper_is_due |= std::mem::take(&mut self.routers.has_exchanged);
+            self.activity.rounds.gave_work_here |= std::mem::take(&mut self.routers.has_exchanged);
         }
         worked
     }
@@ -133,7 +133,7 @@ impl Poller {
         let group = self.groups.wake(permit.group as usize);
         group.queues.set_delegated(self.datapath.has_delegated());
         post(&mut group.queues);
-        self.pace.answer(&mut group.queues, &self.shared.interrupter);
+        self.activity.notify(&mut group.queues, &self.shared.interrupter);
         group.report_latency(&mut self.reader, &self.shared, self.datapath.poller);
     }
 

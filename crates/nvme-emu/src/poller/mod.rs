@@ -4,12 +4,11 @@
 //! group that stays idle is parked, and costs nothing until its host kicks. With no work at all the
 //! poller spins for as long as that has been paying, and then sleeps in its ring.
 
+mod activity;
 mod completions;
-mod elbow_room;
 mod fair;
 mod group;
 mod mailbox;
-mod pace;
 mod run_queue;
 
 use std::io;
@@ -19,11 +18,12 @@ use std::time::{Duration, Instant};
 
 use byway_iommu_model::Reader;
 use byway_media::Transfers;
+use byway_wait::{Next, Policy, PollerPolicy, Rounds, cpus};
 
+use self::activity::Activity;
 use self::fair::Scheduler;
 pub use self::group::PolledGroup;
 pub use self::mailbox::{GroupId, Mailbox, Message};
-use self::pace::{Pace, Rest};
 use self::run_queue::RunQueue;
 use crate::datapath::{BATCH, Datapath, Wakeup};
 use crate::dma::PinnedSegment;
@@ -47,7 +47,7 @@ pub struct Poller {
     mailbox: Arc<Mailbox>,
     mail: Receiver<Message>,
     scheduler: Scheduler,
-    pace: Pace,
+    activity: Activity,
     stopping: bool,
 }
 
@@ -64,7 +64,7 @@ impl Poller {
             mailbox,
             mail,
             scheduler: Scheduler::default(),
-            pace: Pace::default(),
+            activity: Activity::begin(),
             stopping: false,
         })
     }
@@ -81,13 +81,14 @@ impl Poller {
         self.datapath.block.transfers.ring.watch(self.mailbox.wake_fd(), Wakeup::Mail);
         self.datapath.exits.start();
         self.mailbox.thread.get_or_init(rustix::thread::gettid);
+        let mut policy = PollerPolicy::new(Policy::for_this_process(), Instant::now());
         let mut last_parking = Instant::now();
         while !self.stopping || self.datapath.block.is_busy() {
-            self.pace.locate();
+            self.activity = Activity::begin();
             let mut worked = false;
             for _ in 0..CLOCK_ROUNDS {
                 worked |= self.round();
-                if self.pace.is_in_the_way() {
+                if self.activity.rounds.peer_needs_cpu() {
                     break;
                 }
             }
@@ -98,15 +99,31 @@ impl Poller {
                 self.groups.park(false);
                 self.routers.park(false);
             }
-            self.pace.helper_is_due |= std::mem::take(&mut self.datapath.has_new_jobs)
-                && self.shared.workers.are_on(self.pace.cpu);
-            let awaits_workers = self.datapath.has_delegated();
-            let awaits_function = self.routers.awaits_function_on(self.pace.cpu);
-            if let Some(rest) =
-                self.pace.time_to_sleep(worked, awaits_workers, awaits_function, now)
-            {
-                self.sleep(rest);
+            match policy.next(self.end_rounds(worked), now) {
+                Next::Spin => {}
+                Next::Yield => {
+                    std::thread::yield_now();
+                    policy.end_yield(Instant::now());
+                }
+                // The host has been woken, so both are runnable.
+                Next::Migrate if cpus::two_are_free(2) => cpus::leave(self.activity.cpu),
+                Next::Migrate => {}
+                Next::Sleep { idle, timeout } => self.sleep(idle, timeout),
             }
+        }
+    }
+
+    /// Adds to the rounds' activity who has the poller's requests now.
+    fn end_rounds(&mut self, worked: bool) -> Rounds {
+        let Activity { cpu, rounds } = self.activity;
+        let has_new_jobs = std::mem::take(&mut self.datapath.has_new_jobs);
+        Rounds {
+            worked,
+            gave_work_here: rounds.gave_work_here
+                || (has_new_jobs && self.shared.workers.are_on(cpu)),
+            awaits_function_here: self.routers.awaits_function_on(cpu),
+            awaits_workers: self.datapath.has_delegated(),
+            ..rounds
         }
     }
 
@@ -124,7 +141,7 @@ impl Poller {
             {
                 (worked, group.queues.used) = (true, true);
                 let cost = group.turn(datapath, routers, reader, shared, key, ready);
-                self.pace.answer(&mut group.queues, &shared.interrupter);
+                self.activity.notify(&mut group.queues, &shared.interrupter);
                 group.report_latency(reader, shared, datapath.poller);
                 scheduler.charge(key, group, cost);
             }
@@ -143,7 +160,7 @@ impl Poller {
         worked
     }
 
-    fn sleep(&mut self, Rest { idle, nap }: Rest) {
+    fn sleep(&mut self, idle: Duration, timeout: Duration) {
         let polls_drive = self.datapath.block.transfers.needs_polling();
         if polls_drive && idle < DRIVE_SPIN {
             return;
@@ -160,9 +177,9 @@ impl Poller {
         {
             return;
         }
-        let nap = (polls_drive || !self.groups.active.is_empty()).then_some(nap);
+        let poll = (polls_drive || !self.groups.active.is_empty()).then_some(timeout);
         let release = self.scheduler.next_release().map(|time| time - Instant::now());
-        let timeout = nap.into_iter().chain(release).min();
+        let timeout = poll.into_iter().chain(release).min();
         self.mailbox.sleep(|| self.datapath.block.transfers.wait(timeout));
     }
 

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use byway_client::{Channel, Session, Urgency, Wait, Window};
+use byway_client::{Channel, Session, Urgency, Window};
+use byway_wait::{Action, Wait};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -110,14 +111,16 @@ fn pass(
     wait: &mut Option<Wait>,
     wakers: &mut Vec<Waker>,
 ) -> Next {
-    let was_asleep = wait.as_ref().is_none_or(|wait| wait.has_slept);
+    let was_asleep = wait.as_ref().is_none_or(Wait::has_slept);
     state.driver = None;
     state.submit();
     state.slots.serve_line(wakers);
     let in_flight = state.slots.in_flight();
     let Link::Open(channel) = &mut state.link else { return Next::End };
     if in_flight > 0 && (channel.is_ready() || (!was_asleep && channel.spin_briefly())) {
-        wait.take().into_iter().for_each(|wait| channel.end_wait(wait));
+        if let Some(wait) = wait.take() {
+            channel.end_wait(wait);
+        }
         state.reap(wakers);
         state.notice_solo();
         return Next::Again;
@@ -129,10 +132,10 @@ fn pass(
         // A future has collected for itself whatever was being waited for.
         *wait = None;
     } else {
-        let wait = wait.get_or_insert_with(Wait::start);
-        if channel.should_spin(wait) {
+        let wait = wait.get_or_insert_with(|| Wait::new(Instant::now()));
+        if channel.next_action(wait) != Action::Sleep {
             return Next::Yield;
-        } else if !channel.may_sleep(wait) {
+        } else if !channel.may_sleep() {
             return Next::Again;
         }
     }

@@ -108,9 +108,7 @@ impl State {
         self.solo_left = self.solo_left.saturating_sub(1);
         self.submit();
         let Link::Open(channel) = &self.link else { return false };
-        !channel.shares_core()
-            && (0..OWN_SPINS).any(|_| channel.spin_briefly())
-            && self.reap(wakers)
+        !channel.shares_cpu() && (0..OWN_SPINS).any(|_| channel.spin_briefly()) && self.reap(wakers)
     }
 }
 
