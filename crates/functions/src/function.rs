@@ -43,6 +43,16 @@ pub trait Function: Send {
         fill_with_zeros(self, offset, len)
     }
 
+    /// As [`write_zeros`](Self::write_zeros), and gives back the range's space where the disk can.
+    fn discard(&mut self, offset: u64, len: u64) -> io::Result<()> {
+        self.write_zeros(offset, len)
+    }
+
+    /// How many of the `len` bytes from `offset` on are known to be zeros without reading them.
+    fn known_zeros(&mut self, _offset: u64, _len: u64) -> u64 {
+        0
+    }
+
     /// Grows or shrinks the disk. New bytes read as zeros.
     fn resize(&mut self, _size: u64) -> io::Result<()> {
         Err(io::Error::new(io::ErrorKind::Unsupported, "this disk has a fixed size"))
@@ -116,6 +126,10 @@ impl<'a> Transfer<'a> {
         }
     }
 
+    pub(crate) fn is_write(&self) -> bool {
+        matches!(self.data, Data::Write(_))
+    }
+
     /// Serves it by itself.
     pub(crate) fn run(&mut self, disk: &mut (impl Function + ?Sized)) {
         self.result = match &mut self.data {
@@ -125,6 +139,17 @@ impl<'a> Transfer<'a> {
     }
 }
 
+/// Has `disk` serve each request at the offset beside it, as one batch.
+pub(crate) fn forward(disk: &mut dyn Function, mut requests: Vec<(&mut Transfer<'_>, u64)>) {
+    let moved = requests
+        .iter_mut()
+        .map(|(transfer, offset)| Transfer::new(*offset, transfer.data.reborrow()));
+    let mut batch: Vec<_> = moved.collect();
+    disk.transfer(&mut batch);
+    let results: Vec<_> = batch.into_iter().map(|transfer| transfer.result).collect();
+    requests.into_iter().zip(results).for_each(|((transfer, _), result)| transfer.result = result);
+}
+
 /// A [`Transfer`]'s buffer.
 #[derive(Debug)]
 pub enum Data<'a> {
@@ -132,6 +157,15 @@ pub enum Data<'a> {
     Read(&'a mut [u8]),
     /// To be written.
     Write(&'a [u8]),
+}
+
+impl Data<'_> {
+    pub(crate) fn reborrow(&mut self) -> Data<'_> {
+        match self {
+            Self::Read(buf) => Data::Read(buf),
+            Self::Write(data) => Data::Write(data),
+        }
+    }
 }
 
 /// The units that a disk works best in.

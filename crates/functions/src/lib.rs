@@ -22,10 +22,12 @@
 //! the daemon's router, with its functions in a process that calls [`run_function`].
 
 mod asynchronous;
+mod copy;
 mod crypt;
 mod disk;
 mod function;
 mod mirror;
+mod nbd;
 mod qcow2;
 mod serve;
 mod store;
@@ -33,9 +35,11 @@ mod store;
 pub use asynchronous::{Async, AsyncFunction, Below};
 pub use crypt::{Crypt, Layout, LuksOptions, Secret, VolumeKey};
 pub use disk::claim::Claim;
+pub use disk::target::TargetFault;
 pub use disk::{CreateOptions, Disk, DiskOptions, Format, Info, mirroring, snapshots};
 pub use function::{Address, Data, Extent, Function, Geometry, Place, Transfer};
-pub use mirror::{Leg, Mirror, MirrorStatus, Nbd};
-pub use qcow2::{Backing, Qcow2};
+pub use mirror::{Leg, Mirror, MirrorStatus};
+pub use nbd::Nbd;
+pub use qcow2::{Backing, BackingFormat, Qcow2, Qcow2Info};
 pub use serve::{Classifier, Supervisor, run_function};
 pub use store::Store;

@@ -1,13 +1,15 @@
 //! A file or block device as the bottom of a stack.
 
+use std::fs;
 use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use byway::{Queue, Runtime};
 use byway_nvme::notify::SLOT_BYTES;
 
-use crate::function::check_range;
+use crate::function::{check_range, fill_with_zeros, refused};
 use crate::{Address, Data, Extent, Function, Place, Transfer};
 
 /// How many of a batch's requests are in flight at once.
@@ -45,6 +47,11 @@ pub struct Store {
     /// Its number among the files that the router may use.
     number: Option<u16>,
     queue: Option<SharedQueue>,
+    /// A descriptor for finding holes. A file that the daemon serves has none, since a second opener would
+    /// keep it off the direct route.
+    holes: Option<fs::File>,
+    /// Whether another process may be growing it, so that `size` is not to be trusted.
+    may_grow: bool,
 }
 
 impl Store {
@@ -52,7 +59,51 @@ impl Store {
     pub fn new(file: impl Into<Arc<byway::File>>, writable: bool) -> io::Result<Self> {
         let file = file.into();
         let size = (&*file).seek(SeekFrom::End(0))?;
-        Ok(Self { file, size, writable, number: None, queue: None })
+        Ok(Self { file, size, writable, number: None, queue: None, holes: None, may_grow: false })
+    }
+
+    /// Opens a regular file or a block device. Every file of a disk is opened here.
+    pub(crate) fn open(runtime: &Runtime, path: &Path, writable: bool) -> io::Result<Self> {
+        let metadata = fs::metadata(path)?;
+        let is_device = metadata.file_type().is_block_device();
+        if !metadata.is_file() && !is_device {
+            return Err(refused("not a file or a block device"));
+        }
+        // Root would be let in, and snapshots are marked this way.
+        if writable && metadata.mode() & 0o222 == 0 {
+            return Err(io::Error::new(
+                io::ErrorKind::PermissionDenied,
+                "the file is read-only; if it is a snapshot, write to a clone of it",
+            ));
+        }
+        // The kernel refuses this for a device that is mounted.
+        let exclusive = if is_device && writable { libc::O_EXCL } else { 0 };
+        let file = runtime
+            .options()
+            .prefer_direct(true)
+            .read(true)
+            .write(writable)
+            .custom_flags(exclusive)
+            .open(path)?;
+        let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
+        let opened = Some(identity(file.metadata()?));
+        let holes = (window(&file).is_none() && !is_device).then(|| fs::File::open(path).ok());
+        let holes = holes.flatten().filter(|again| again.metadata().map(identity).ok() == opened);
+        Ok(Self { holes, ..Self::new(file, writable)? })
+    }
+
+    /// Takes a file that is being made, and that the daemon is not to know of.
+    pub(crate) fn of_draft(file: &fs::File) -> io::Result<Self> {
+        Self::new(Runtime::local().adopt(file.try_clone()?)?, true)
+    }
+
+    pub(crate) fn file(&self) -> &Arc<byway::File> {
+        &self.file
+    }
+
+    /// Follows the size of a file that another process is writing.
+    pub(crate) fn growing(self, may_grow: bool) -> Self {
+        Self { may_grow, ..self }
     }
 
     /// Lets the router use the file on the fast path, under its number among the disk's files.
@@ -95,11 +146,14 @@ impl Store {
 
 impl Function for Store {
     fn size(&self) -> u64 {
-        self.size
+        match self.may_grow {
+            true => (&*self.file).seek(SeekFrom::End(0)).unwrap_or(self.size),
+            false => self.size,
+        }
     }
 
     fn read(&mut self, buf: &mut [u8], offset: u64) -> io::Result<()> {
-        check_range(self.size, offset, buf.len() as u64)?;
+        check_range(self.size(), offset, buf.len() as u64)?;
         self.file.read_exact_at(buf, offset)
     }
 
@@ -125,6 +179,28 @@ impl Function for Store {
 
     fn flush(&mut self) -> io::Result<()> {
         if self.writable { self.file.sync_data() } else { Ok(()) }
+    }
+
+    fn discard(&mut self, offset: u64, len: u64) -> io::Result<()> {
+        check_range(self.size, offset, len)?;
+        self.file.punch_hole(offset, len).or_else(|error| match error.kind() {
+            // The file system has no holes, or the range is not whole blocks of the device.
+            io::ErrorKind::Unsupported | io::ErrorKind::InvalidInput => {
+                fill_with_zeros(self, offset, len)
+            }
+            _ => Err(error),
+        })
+    }
+
+    fn known_zeros(&mut self, offset: u64, len: u64) -> u64 {
+        let Some(file) = &self.holes else { return 0 };
+        let data = match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(offset)) {
+            Ok(data) => data,
+            // No data follows. The size is asked again, as a file that was cut short has no zeros there.
+            Err(rustix::io::Errno::NXIO) => file.metadata().map_or(0, |metadata| metadata.len()),
+            Err(_) => 0,
+        };
+        data.saturating_sub(offset).min(len)
     }
 
     fn resize(&mut self, size: u64) -> io::Result<()> {

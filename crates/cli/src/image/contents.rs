@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use byway::Runtime;
 use byway_functions::{Disk, Function};
 
-use super::{OpenArgs, mirror, with_progress};
+use super::{OpenArgs, is_stdin, mirror, with_progress};
 use crate::size;
 
 /// Small enough to stay in the processor's cache between the two copies.
@@ -74,6 +74,10 @@ pub fn read(args: ReadArgs) -> Result<()> {
 
 pub fn write(args: WriteArgs) -> Result<()> {
     ensure!(!io::stdin().is_terminal(), "give the disk's new contents on standard input");
+    ensure!(
+        !args.to.open.key.key_file.as_deref().is_some_and(is_stdin),
+        "standard input holds the contents, so give the key another way, such as --key-file /dev/fd/3"
+    );
     let mut input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let runtime = Runtime::new()?;
     let (mut disk, room) = args.to.open(&runtime, true)?;

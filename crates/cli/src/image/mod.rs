@@ -3,16 +3,18 @@
 mod contents;
 mod create;
 mod mirror;
+mod resize;
 mod serve;
 mod snapshot;
 
-use std::io;
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use byway::Runtime;
-use byway_functions::{Disk, DiskOptions, Format, Layout, Secret};
+use byway_functions::{BackingFormat, Disk, DiskOptions, Format, Layout, Secret, mirroring};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -33,7 +35,9 @@ pub enum Args {
     Read(contents::ReadArgs),
     /// Copy standard input onto a disk
     Write(contents::WriteArgs),
-    /// Take, list, revert to, clone or merge snapshots of a qcow2 disk
+    /// Change the size of a disk that is not being served
+    Resize(resize::Args),
+    /// Take, list, revert to, clone, merge or delete snapshots of a qcow2 disk
     #[command(subcommand)]
     Snapshot(snapshot::Args),
     /// Keep a copy of a disk on a file, a block device or an NBD server
@@ -49,6 +53,7 @@ pub fn run(args: Args) -> Result<()> {
         Args::Info(args) => info(args),
         Args::Read(args) => contents::read(args),
         Args::Write(args) => contents::write(args),
+        Args::Resize(args) => resize::run(args),
         Args::Snapshot(args) => snapshot::run(args),
         Args::Mirror(args) => mirror::run(args),
     }
@@ -65,10 +70,103 @@ struct FormatArg {
     format: Option<Format>,
 }
 
+/// The options for a qcow2 image's backing files.
+#[derive(clap::Args)]
+pub struct BackingArgs {
+    /// The format of a backing file whose image does not record one
+    #[arg(long, value_name = "FORMAT", value_parser = backing_format_parser(), ignore_case = true)]
+    backing_format: Option<BackingFormat>,
+    /// Follow a raw backing file outside its image's folder. A stranger's image can name any file as that
+    #[arg(long)]
+    allow_outside_backing: bool,
+}
+
+fn backing_format_parser() -> impl TypedValueParser<Value = BackingFormat> {
+    PossibleValuesParser::new(["raw", "qcow2"]).map(|name| match name.eq_ignore_ascii_case("raw") {
+        true => BackingFormat::Raw,
+        false => BackingFormat::Qcow2,
+    })
+}
+
+impl BackingArgs {
+    fn options(&self, format: Option<Format>) -> DiskOptions {
+        DiskOptions {
+            format,
+            backing_format: self.backing_format,
+            allow_outside_backing: self.allow_outside_backing,
+            ..DiskOptions::default()
+        }
+    }
+}
+
+/// The options that say which files make up a disk, and how.
+#[derive(clap::Args)]
+struct FilesArgs {
+    #[command(flatten)]
+    format: FormatArg,
+    /// The file that holds the disk's LUKS header, if that is detached
+    #[arg(long, value_name = "PATH")]
+    header: Option<PathBuf>,
+    #[command(flatten)]
+    backing: BackingArgs,
+}
+
+impl FilesArgs {
+    fn options(&self) -> DiskOptions {
+        DiskOptions { header: self.header.clone(), ..self.backing.options(self.format.format) }
+    }
+}
+
+/// The passphrase for a command that rewrites a qcow2 image.
+#[derive(clap::Args)]
+struct BuiltInKeyArg {
+    /// A file that holds the passphrase of qcow2's built-in encryption, or - for standard input [default: ask]
+    #[arg(long, value_name = "PATH")]
+    key_file: Option<PathBuf>,
+}
+
+impl BuiltInKeyArg {
+    /// Adds the passphrase to `options`, if the disk needs one.
+    fn add_to(&self, runtime: &Runtime, disk: &Path, options: DiskOptions) -> Result<DiskOptions> {
+        let is_needed =
+            self.key_file.is_some() || Disk::has_built_in_encryption(runtime, disk, &options)?;
+        let secret = is_needed.then(|| passphrase(self.key_file.as_deref(), disk, false));
+        Ok(DiskOptions { secret: secret.transpose()?, ..options })
+    }
+}
+
+fn is_stdin(key_file: &Path) -> bool {
+    key_file == Path::new("-")
+}
+
+/// Reads the key file, or asks on the terminal: twice for a `new` disk.
+fn passphrase(key_file: Option<&Path>, disk: &Path, new: bool) -> Result<Secret> {
+    match key_file {
+        Some(path) if !is_stdin(path) => {
+            return Secret::from_file(path)
+                .with_context(|| format!("cannot read the key in {path:?}"));
+        }
+        Some(_) if !io::stdin().is_terminal() => {
+            // Not through `Stdin`, whose buffer would keep a copy.
+            let input = std::fs::File::from(io::stdin().as_fd().try_clone_to_owned()?);
+            return Secret::from_reader(input).context("cannot read the key on standard input");
+        }
+        _ => {}
+    }
+    let ask = |prompt: String| {
+        let answer = rpassword::prompt_password(prompt).map(Secret::new);
+        answer.context("cannot ask for the passphrase; give --key-file")
+    };
+    let secret = ask(format!("Passphrase for {disk:?}: "))?;
+    ensure!(!new || secret == ask("The same again: ".into())?, "the passphrases differ");
+    Ok(secret)
+}
+
 /// The options of an encrypted disk.
 #[derive(clap::Args)]
 struct KeyArgs {
-    /// A file that holds the passphrase, or a plain disk's 32- or 64-byte key [default: ask]
+    /// A file that holds the passphrase, or a plain disk's 32- or 64-byte key, or - for standard input
+    /// [default: ask]
     #[arg(long, value_name = "PATH")]
     key_file: Option<PathBuf>,
     /// The unit of encryption of a plain or new disk [default: 4096 for LUKS2, else 512]
@@ -80,26 +178,12 @@ struct KeyArgs {
 }
 
 impl KeyArgs {
-    /// Reads the key file, or asks on the terminal: twice for a `new` disk.
     fn secret(&self, disk: &Path, format: Format, new: bool) -> Result<Option<Secret>> {
-        if let Some(path) = &self.key_file {
-            return Ok(Some(
-                Secret::from_file(path)
-                    .with_context(|| format!("cannot read the key in {path:?}"))?,
-            ));
+        match (format, self.key_file.as_deref()) {
+            (Format::Raw | Format::Qcow2, None) => Ok(None),
+            (Format::Plain, None) => bail!("a plain disk needs --key-file"),
+            (_, key_file) => passphrase(key_file, disk, new).map(Some),
         }
-        match format {
-            Format::Raw | Format::Qcow2 => return Ok(None),
-            Format::Plain => bail!("a plain disk needs --key-file"),
-            Format::Luks | Format::Qcow2Luks => {}
-        }
-        let ask = |prompt: String| {
-            let answer = rpassword::prompt_password(prompt).map(Secret::new);
-            answer.context("cannot ask for the passphrase; give --key-file")
-        };
-        let secret = ask(format!("Passphrase for {disk:?}: "))?;
-        ensure!(!new || secret == ask("The same again: ".into())?, "the passphrases differ");
-        Ok(Some(secret))
     }
 
     fn plain(&self) -> Option<Layout> {
@@ -115,14 +199,18 @@ impl KeyArgs {
 #[derive(clap::Args)]
 pub struct OpenArgs {
     #[command(flatten)]
-    format: FormatArg,
+    files: FilesArgs,
     #[command(flatten)]
     key: KeyArgs,
 }
 
 impl OpenArgs {
     pub fn options(&self, runtime: &Runtime, disk: &Path, writable: bool) -> Result<DiskOptions> {
-        let format = Disk::format(runtime, disk, self.format.format)?;
+        let options = self.files.options();
+        let format = Disk::format_with(runtime, disk, &options)?;
+        if writable {
+            mirroring::check_not_a_copy(disk)?;
+        }
         let plain = self.key.plain();
         ensure!(
             plain.is_none() || format == Format::Plain,
@@ -133,6 +221,7 @@ impl OpenArgs {
             secret: self.key.secret(disk, format, false)?,
             plain,
             writable,
+            ..options
         })
     }
 }
@@ -164,14 +253,14 @@ pub struct InfoArgs {
     /// The disk's file
     file: PathBuf,
     #[command(flatten)]
-    format: FormatArg,
+    files: FilesArgs,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
 fn info(args: InfoArgs) -> Result<()> {
-    let info = Disk::info(&Runtime::new()?, &args.file, args.format.format)?;
+    let info = Disk::info_with(&Runtime::new()?, &args.file, &args.files.options())?;
     if args.json {
         let json = serde_json::json!({
             "format": info.format,
@@ -182,7 +271,8 @@ fn info(args: InfoArgs) -> Result<()> {
             "backing": info.backing.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
             "mirror": info.mirror.map(|(target, status)| serde_json::json!({
                 "target": target,
-                "degraded": status.behind.is_some(),
+                "degraded": status.is_degraded(),
+                "fault": status.fault,
                 "behind": status.behind,
                 "dirty_bytes": status.dirty_bytes,
             })),

@@ -1,12 +1,12 @@
 //! `byway disk snapshot`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use byway::Runtime;
-use byway_functions::snapshots;
+use byway_functions::{DiskOptions, Format, snapshots};
 
-use super::with_progress;
+use super::{BackingArgs, BuiltInKeyArg, with_progress};
 use crate::{printable, size};
 
 #[derive(clap::Subcommand)]
@@ -31,7 +31,36 @@ pub enum Args {
     Merge {
         /// The disk's file
         file: PathBuf,
+        #[command(flatten)]
+        rewrite: RewriteArgs,
     },
+    /// Delete a snapshot that backs no clone. The disk and its other snapshots keep their contents
+    Delete {
+        #[command(flatten)]
+        snapshot: Named,
+        /// Delete it even if it may have a clone that cannot be found. A clone that is found still stops it
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        rewrite: RewriteArgs,
+    },
+}
+
+/// The options of a command that copies from backing files.
+#[derive(clap::Args)]
+pub struct RewriteArgs {
+    #[command(flatten)]
+    backing: BackingArgs,
+    #[command(flatten)]
+    key: BuiltInKeyArg,
+}
+
+impl RewriteArgs {
+    fn options(&self, runtime: &Runtime, disk: &Path) -> Result<DiskOptions> {
+        // Listing gives the best words for a disk that is not qcow2.
+        snapshots::list(runtime, disk)?;
+        self.key.add_to(runtime, disk, self.backing.options(Some(Format::Qcow2)))
+    }
 }
 
 #[derive(clap::Args)]
@@ -67,10 +96,20 @@ pub fn run(args: Args) -> Result<()> {
             snapshots::clone(&from.file, &from.name, &new)?;
             say!("Made {new:?} from snapshot {:?}", from.name)?;
         }
-        Args::Merge { file } => {
+        Args::Delete { snapshot: Named { file, name }, force, rewrite } => {
             let runtime = Runtime::new()?;
-            let unneeded =
-                with_progress("Merging", |progress| snapshots::merge(&runtime, &file, progress))?;
+            let options = rewrite.options(&runtime, &file)?;
+            with_progress("Merging", |progress| {
+                snapshots::delete(&runtime, &file, &name, &options, force, progress)
+            })?;
+            say!("Deleted snapshot {name:?} of {file:?}")?;
+        }
+        Args::Merge { file, rewrite } => {
+            let runtime = Runtime::new()?;
+            let options = rewrite.options(&runtime, &file)?;
+            let unneeded = with_progress("Merging", |progress| {
+                snapshots::merge_with(&runtime, &file, &options, progress)
+            })?;
             say!("{file:?} stands alone")?;
             for path in unneeded {
                 say!("It no longer needs {path:?}, though clones and other snapshots may")?;

@@ -5,6 +5,7 @@ mod power_cuts;
 mod served;
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -18,6 +19,9 @@ use crate::support::*;
 
 tests![
     the_commands_need_no_daemon,
+    the_commands_take_ordinary_files,
+    argon2_takes_no_more_memory_than_there_is,
+    first_writes_are_completed_and_zeros_give_space_back,
     every_format_survives_killed_functions(ext4),
     every_format_survives_killed_functions(ext4_on_disk),
     hits_need_no_function_and_no_request_skips_one,
@@ -62,6 +66,84 @@ fn the_commands_need_no_daemon() -> Result<()> {
         fails byway disk read locked.luks --key-file data | grep 'no keyslot'
     "#;
     script(scratch(), &scratch().join("no daemon"), text).map(drop)
+}
+
+fn the_commands_take_ordinary_files() -> Result<()> {
+    need_tool("qemu-img")?;
+    fs::write(scratch().join("data"), bytes(1, MIB))?;
+    let text = r#"
+        mkdir vm; qemu-img create -q -f qcow2 -b ../data -F raw vm/top; chmod 600 vm/top
+        fails byway disk read vm/top -f qcow2 | grep -e --allow-outside-backing
+        byway disk snapshot create vm/top 12:30
+        byway disk snapshot delete vm/top 12:30 --allow-outside-backing
+        byway disk resize vm/top -f qcow2 --size 2M --allow-outside-backing
+        qemu-img compare -q -f qcow2 -F raw vm/top data
+        fails byway disk resize vm/top -f qcow2 --size 1M --allow-outside-backing | grep -e --shrink
+
+        byway disk mirror add vm/top copy -f qcow2 --allow-outside-backing
+        byway disk mirror status vm/top | grep 'in step'
+        fails byway disk write copy < data | grep 'is the mirror of'
+        rm copy
+        fails byway disk mirror status vm/top | grep 'target is missing'
+        byway disk info vm/top --json | grep '"fault": "missing"'
+
+        printf secret > key
+        byway disk create locked.luks --size 1M --key-file - --unlock-time 1ms < key
+        fails byway disk write locked.luks --key-file - < data | grep 'another way'
+        byway disk write locked.luks --key-file /dev/fd/3 < data 3< key
+        head -c 1M locked.luks > header; dd if=/dev/zero of=locked.luks bs=1M count=1 conv=notrunc
+        byway disk read locked.luks --header header --key-file - < key | cmp - data
+    "#;
+    script(scratch(), &scratch().join("no daemon"), text).map(drop)
+}
+
+fn argon2_takes_no_more_memory_than_there_is() -> Result<()> {
+    need_tool("cryptsetup")?;
+    let text = r#"
+        printf secret > key; truncate -s 17M image
+        cryptsetup luksFormat -q --key-file key --pbkdf argon2id --pbkdf-force-iterations 4 --pbkdf-memory 256000 image
+        ulimit -v 250000
+        fails byway disk read image -f luks --key-file key | grep 'needs 250 MiB'
+    "#;
+    script(scratch(), &scratch().join("no daemon"), text).map(drop)
+}
+
+fn first_writes_are_completed_and_zeros_give_space_back() -> Result<()> {
+    need_tool("qemu-img")?;
+    let rig = Rig::new()?;
+    let model = create(&rig, "qcow2")?;
+    on(&rig, "byway disk snapshot create vm base")?;
+    let server = Server::start(&rig, "")?;
+    let mut host = server.host(model)?;
+    on(&rig, "fails byway disk resize vm --size 1G | grep 'in use'")?;
+    host.work(3)?;
+    eventually("the clusters that were written in part are whole", || {
+        let map = on(&rig, "qemu-img map -U --output=json -f qcow2 vm")?;
+        let extents: Vec<serde_json::Value> = serde_json::from_str(&map)?;
+        let mut own = extents.iter().filter(|extent| extent["depth"] == 0);
+        Ok(own.all(|extent| extent["length"].as_u64().is_some_and(|len| len % 65536 == 0)))
+    })?;
+    host.verify()?;
+
+    let allocated = || Ok::<_, anyhow::Error>(rig.volume.path("vm").metadata()?.blocks() * 512);
+    let before = allocated()?;
+    ensure!(host.one(nvm::WRITE_ZEROES, 0, SIZE as usize)? == Status::SUCCESS);
+    ensure!(host.one(nvm::FLUSH, 0, 0)? == Status::SUCCESS);
+    ensure!(
+        allocated()? + SIZE / 2 < before,
+        "the image still takes {} of {before} bytes",
+        allocated()?
+    );
+    host.model.fill(0);
+    host.work(3)?;
+    host.verify()?;
+    server.stop()?;
+    fs::write(scratch().join("model"), &host.model)?;
+    on(
+        &rig,
+        r#"qemu-img check -q vm; qemu-img compare -f qcow2 -F raw vm "$BYWAY_TEST_SCRATCH/model""#,
+    )
+    .map(drop)
 }
 
 fn every_format_survives_killed_functions(spec: Spec) -> Result<()> {

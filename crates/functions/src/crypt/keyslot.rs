@@ -19,6 +19,8 @@ pub(super) const STRIPES: u32 = 4000;
 pub(super) const KEY_LEN: usize = 64;
 /// cryptsetup's floor for PBKDF2, which suffices for the digest of a random key.
 pub(super) const MIN_ITERATIONS: u32 = 1000;
+/// cryptsetup's ceiling for PBKDF2, whose OpenSSL backend takes the count as an `int`.
+pub(super) const MAX_ITERATIONS: u32 = i32::MAX as u32;
 /// cryptsetup's ceiling for Argon2, in KiB.
 const MAX_MEMORY: u32 = 4 << 20;
 
@@ -26,13 +28,16 @@ const MAX_MEMORY: u32 = 4 << 20;
 pub(super) struct Hash(&'static digest::Algorithm, pbkdf2::Algorithm);
 
 impl Hash {
+    /// A header holds the name as its maker typed it, in any spelling that OpenSSL knows.
     pub fn named(name: &str) -> io::Result<Self> {
-        match name {
+        match &*name.to_ascii_lowercase().replace("sha2-", "sha").replace('-', "") {
             "sha1" => Ok(Self(&digest::SHA1_FOR_LEGACY_USE_ONLY, pbkdf2::PBKDF2_HMAC_SHA1)),
             "sha256" => Ok(Self(&digest::SHA256, pbkdf2::PBKDF2_HMAC_SHA256)),
             "sha384" => Ok(Self(&digest::SHA384, pbkdf2::PBKDF2_HMAC_SHA384)),
             "sha512" => Ok(Self(&digest::SHA512, pbkdf2::PBKDF2_HMAC_SHA512)),
-            _ => Err(unsupported(format!("hash {name:?} is not supported"))),
+            _ => Err(unsupported(format!(
+                "hash {name:?} is not supported; change it with `cryptsetup reencrypt --hash sha256`"
+            ))),
         }
     }
 
@@ -69,8 +74,13 @@ pub(super) enum Kdf {
 impl Kdf {
     pub fn derive(self, secret: &[u8], salt: &[u8], len: usize) -> io::Result<Zeroizing<Vec<u8>>> {
         let mut key = Zeroizing::new(vec![0; len]);
-        let bad = || damaged("the LUKS header's key derivation settings are invalid");
+        let bad = || {
+            damaged(
+                "the LUKS header's key derivation settings are invalid; restore a backup with `cryptsetup luksHeaderRestore`",
+            )
+        };
         match self {
+            Self::Pbkdf2 { iterations, .. } if iterations > MAX_ITERATIONS => return Err(bad()),
             Self::Pbkdf2 { hash, iterations } => {
                 pbkdf2::derive(
                     hash.1,
@@ -84,7 +94,19 @@ impl Kdf {
             Self::Argon2 { variant, passes, memory_kib, lanes } => {
                 let params = argon2::Params::new(memory_kib, passes, lanes.min(1 << 24), None)
                     .map_err(|_| bad())?;
-                let mut memory = Zeroizing::new(vec![argon2::Block::new(); params.block_count()]);
+                let mut memory = Zeroizing::new(Vec::new());
+                if u64::from(memory_kib) * 1024 > super::memory::limit()
+                    || memory.try_reserve_exact(params.block_count()).is_err()
+                {
+                    let need = memory_kib.div_ceil(1024);
+                    return Err(io::Error::new(
+                        io::ErrorKind::OutOfMemory,
+                        format!(
+                            "a keyslot needs {need} MiB of memory, which this process cannot have; lower that with `cryptsetup luksConvertKey --pbkdf-memory`"
+                        ),
+                    ));
+                }
+                memory.resize(params.block_count(), argon2::Block::new());
                 argon2::Argon2::new(variant, argon2::Version::V0x13, params)
                     .hash_password_into_with_memory(secret, salt, &mut key, &mut *memory)
                     .map_err(|_| bad())?;
@@ -118,7 +140,7 @@ impl Keyslot {
             [self.key_len, self.slot_key_len].iter().find(|len| !matches!(len, 32 | 64))
         {
             return Err(unsupported(format!(
-                "keys of {len} bytes are not supported, only 32 and 64"
+                "keys of {len} bytes are not supported, only 32 and 64; run `cryptsetup reencrypt --key-size 512`"
             )));
         }
         Xts::new(&self.kdf.derive(passphrase, &self.salt, self.slot_key_len)?)
@@ -166,8 +188,8 @@ impl KeyDigest {
         slots: Vec<io::Result<Keyslot>>,
         passphrase: &[u8],
     ) -> io::Result<Secret> {
-        if self.value.len() < 20 {
-            return Err(damaged("the LUKS key digest is too short"));
+        if !(20..=64).contains(&self.value.len()) {
+            return Err(damaged("the LUKS key digest has the wrong length"));
         }
         let mut failure = io::Error::new(
             io::ErrorKind::PermissionDenied,

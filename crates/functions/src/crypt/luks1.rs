@@ -7,11 +7,12 @@ use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::keyslot::{
-    Hash, KEY_LEN, Kdf, KeyDigest, Keyslot, MIN_ITERATIONS, STRIPES, field, random, text,
+    Hash, KEY_LEN, Kdf, KeyDigest, Keyslot, MAX_ITERATIONS, MIN_ITERATIONS, STRIPES, field, random,
+    text,
 };
 use super::{Layout, MAGIC, VolumeKey, xts};
 use crate::Function;
-use crate::function::{damaged, read_vec};
+use crate::function::{damaged, read_vec, refused};
 
 /// Where the data starts in the images that we make.
 pub(super) const DATA_OFFSET: u64 = 2 << 20;
@@ -52,15 +53,21 @@ fn read(disk: &mut dyn Function) -> io::Result<(Header, Layout)> {
     header.as_mut_bytes().copy_from_slice(&read_vec(disk, 0, size_of::<Header>() as u64)?);
     xts::check_cipher(&format!("{}-{}", text(&header.cipher), text(&header.mode)))?;
     let offset = u64::from(header.data_sector.get()) * 512;
-    let slot_len = u64::from(header.key_len.get()) * u64::from(STRIPES);
-    if header.slots.iter().any(|slot| u64::from(slot.sector.get()) * 512 + slot_len > offset) {
-        return Err(damaged("the LUKS header is detached from its data, or overlaps it"));
-    }
     Ok((header, Layout { offset, ..Layout::default() }))
 }
 
-pub(super) fn layout(disk: &mut dyn Function) -> io::Result<Layout> {
-    Ok(read(disk)?.1)
+/// The layout, and where the last keyslot ends.
+pub(super) fn layout(disk: &mut dyn Function) -> io::Result<(Layout, u64)> {
+    let (header, layout) = read(disk)?;
+    let last = header.slots.iter().map(|slot| u64::from(slot.sector.get()) * 512).max();
+    Ok((layout, last.unwrap_or(0) + u64::from(header.key_len.get()) * u64::from(STRIPES)))
+}
+
+/// What two headers have in common only if they hold one volume key: its salted digest.
+pub(crate) fn key_id(header: &[u8]) -> io::Result<Vec<u8>> {
+    let (header, _) =
+        Header::read_from_prefix(header).map_err(|_| damaged("the LUKS header is cut short"))?;
+    Ok([&header.digest[..], &header.digest_salt].concat())
 }
 
 impl Header {
@@ -104,6 +111,12 @@ pub(super) fn format(
     const TRIAL: u32 = 20_000;
     let repeats =
         Kdf::Pbkdf2 { hash: Hash::named("sha256")?, iterations: TRIAL }.repeats_in(time)?;
+    let iterations = ((repeats * f64::from(TRIAL)) as u32).max(MIN_ITERATIONS);
+    if iterations > MAX_ITERATIONS {
+        return Err(refused(
+            "that unlock time takes more iterations than LUKS1 allows; give a shorter one",
+        ));
+    }
     let digest = KeyDigest::of(key, 20)?;
     let slot_sectors = (KEY_LEN as u32 * STRIPES).next_multiple_of(4096) / 512;
     let mut header = Header {
@@ -126,7 +139,7 @@ pub(super) fn format(
         }),
     };
     header.slots[0].state.set(ACTIVE);
-    header.slots[0].iterations.set(((repeats * f64::from(TRIAL)) as u32).max(MIN_ITERATIONS));
+    header.slots[0].iterations.set(iterations);
     header.slots[0].salt = field(random(32)?);
     header.keyslot(&header.slots[0])?.seal(disk, passphrase, key)?;
     disk.write(header.as_bytes(), 0)

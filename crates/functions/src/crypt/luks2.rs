@@ -82,7 +82,7 @@ fn bytes(value: &Value) -> io::Result<Vec<u8>> {
 }
 
 fn kdf(kdf: &Value) -> io::Result<Kdf> {
-    let variant = match string(&kdf["type"])? {
+    let variant = match &*string(&kdf["type"])?.to_ascii_lowercase() {
         "pbkdf2" => {
             return Ok(Kdf::Pbkdf2 {
                 hash: Hash::named(string(&kdf["hash"])?)?,
@@ -91,7 +91,11 @@ fn kdf(kdf: &Value) -> io::Result<Kdf> {
         }
         "argon2i" => argon2::Algorithm::Argon2i,
         "argon2id" => argon2::Algorithm::Argon2id,
-        other => return Err(unsupported(format!("key derivation {other:?} is not supported"))),
+        other => {
+            return Err(unsupported(format!(
+                "key derivation {other:?} is not supported; run `cryptsetup luksConvertKey`"
+            )));
+        }
     };
     Ok(Kdf::Argon2 {
         variant,
@@ -104,7 +108,9 @@ fn kdf(kdf: &Value) -> io::Result<Kdf> {
 fn keyslot(slot: &Value) -> io::Result<Keyslot> {
     if slot["type"] != "luks2" || slot["af"]["type"] != "luks1" || slot["af"]["stripes"] != STRIPES
     {
-        return Err(unsupported("a LUKS2 keyslot is of an unknown kind"));
+        return Err(unsupported(
+            "a LUKS2 keyslot is of an unknown kind; add one with `cryptsetup luksAddKey`",
+        ));
     }
     xts::check_cipher(string(&slot["area"]["encryption"])?)?;
     Ok(Keyslot {
@@ -117,29 +123,38 @@ fn keyslot(slot: &Value) -> io::Result<Keyslot> {
     })
 }
 
-fn read(disk: &mut dyn Function) -> io::Result<(Value, Layout)> {
+/// The JSON, the layout, and the length of one copy of the header.
+fn read(disk: &mut dyn Function) -> io::Result<(Value, Layout, u64)> {
     let first = read_copy(disk, 0);
     let second = match &first {
         Some((_, len, _)) => read_copy(disk, *len),
         None => (0..=8).find_map(|doubling| read_copy(disk, COPY_LEN << doubling)),
     };
     let newest = second.into_iter().chain(first).max_by_key(|copy| copy.0);
-    let (_, len, json) = newest.ok_or_else(|| damaged("no intact LUKS header found"))?;
+    let (_, len, json) = newest.ok_or_else(|| {
+        damaged(
+            "no intact LUKS header found; check the format, or give a detached one with --header",
+        )
+    })?;
 
     if let Some(needs) =
         json["config"]["requirements"]["mandatory"].as_array().filter(|needs| !needs.is_empty())
     {
         return Err(unsupported(format!(
-            "the LUKS2 header requires {}, which is not supported",
+            "the LUKS2 header requires {}, which is not supported; finish any `cryptsetup reencrypt`",
             needs[0]
         )));
     }
     let segment = &json["segments"]["0"];
     if json["segments"].as_object().is_none_or(|all| all.len() != 1) || segment["type"] != "crypt" {
-        return Err(unsupported("only LUKS2 disks with one encrypted segment are supported"));
+        return Err(unsupported(
+            "only LUKS2 disks with one encrypted segment are supported; finish any `cryptsetup reencrypt`",
+        ));
     }
     if !segment["integrity"].is_null() {
-        return Err(unsupported("LUKS2 integrity protection is not supported"));
+        return Err(unsupported(
+            "LUKS2 integrity protection is not supported; copy the data out with `cryptsetup open`",
+        ));
     }
     xts::check_cipher(string(&segment["encryption"])?)?;
     let layout = Layout {
@@ -149,18 +164,17 @@ fn read(disk: &mut dyn Function) -> io::Result<(Value, Layout)> {
         iv_offset: number(&segment["iv_tweak"])?,
         iv_large_sectors: false,
     };
-    if layout.offset < number::<u64>(&json["config"]["keyslots_size"])?.saturating_add(2 * len) {
-        return Err(damaged("the LUKS header is detached from its data, or overlaps it"));
-    }
-    Ok((json, layout))
+    Ok((json, layout, len))
 }
 
-pub(super) fn layout(disk: &mut dyn Function) -> io::Result<Layout> {
-    Ok(read(disk)?.1)
+/// The layout, and where the keyslots' area ends.
+pub(super) fn layout(disk: &mut dyn Function) -> io::Result<(Layout, u64)> {
+    let (json, layout, copy_len) = read(disk)?;
+    Ok((layout, number::<u64>(&json["config"]["keyslots_size"])?.saturating_add(2 * copy_len)))
 }
 
 pub(super) fn unlock(disk: &mut dyn Function, passphrase: &[u8]) -> io::Result<VolumeKey> {
-    let (json, layout) = read(disk)?;
+    let (json, layout, _) = read(disk)?;
     let covers_data = |digest: &&Value| {
         digest["segments"].as_array().is_some_and(|all| all.contains(&"0".into()))
     };
@@ -169,7 +183,13 @@ pub(super) fn unlock(disk: &mut dyn Function, passphrase: &[u8]) -> io::Result<V
         .and_then(|all| all.values().find(covers_data))
         .ok_or_else(malformed)?;
     let slots = digest["keyslots"].as_array().ok_or_else(malformed)?;
-    let slots = slots.iter().map(|name| keyslot(&json["keyslots"][string(name)?])).collect();
+    let slots = slots.iter().map(|name| Ok(&json["keyslots"][string(name)?]));
+    let mut slots = slots.collect::<io::Result<Vec<_>>>()?;
+    // A priority of 0 is cryptsetup's "ignore", and 2 its "prefer".
+    let priority = |slot: &Value| slot["priority"].as_u64().unwrap_or(1);
+    slots.retain(|slot| priority(slot) > 0);
+    slots.sort_by_key(|slot| std::cmp::Reverse(priority(slot)));
+    let slots = slots.into_iter().map(keyslot).collect();
     let digest = KeyDigest {
         kdf: kdf(digest)?,
         salt: bytes(&digest["salt"])?,
@@ -185,7 +205,8 @@ pub(super) fn format(
     sector: u32,
     time: Duration,
 ) -> io::Result<()> {
-    // As cryptsetup does: four passes over as much memory as the time allows, up to 1 GiB, then more passes.
+    // As cryptsetup does: four passes over as much memory as the time allows, up to 1 GiB or half of
+    // the machine's, then more passes.
     const TRIAL_KIB: u32 = 8 << 10;
     let trial = Kdf::Argon2 {
         variant: argon2::Algorithm::Argon2id,
@@ -194,7 +215,8 @@ pub(super) fn format(
         lanes: 4,
     };
     let affordable = trial.repeats_in(time)? * f64::from(TRIAL_KIB);
-    let memory = (affordable as u32).clamp(32, 1 << 20);
+    let memory =
+        (affordable as u64).min(super::memory::limit() / 2 / 1024).clamp(32, 1 << 20) as u32;
     let passes = ((4.0 * affordable / f64::from(memory)) as u32).max(4);
 
     let digest = KeyDigest::of(key, 32)?;

@@ -4,12 +4,14 @@ mod evp;
 mod keyslot;
 mod luks1;
 mod luks2;
+mod memory;
 mod xts;
 
 use std::io::{self, Read};
 use std::path::Path;
 use std::time::Duration;
 
+pub(crate) use luks1::key_id;
 use serde::{Deserialize, Serialize};
 use xts::{Direction, Xts};
 use zeroize::Zeroizing;
@@ -34,9 +36,14 @@ impl Secret {
 
     /// Reads a whole file or pipe.
     pub fn from_file(path: impl AsRef<Path>) -> io::Result<Self> {
+        Self::from_reader(std::fs::File::open(path)?)
+    }
+
+    /// Reads all that `reader` has.
+    pub fn from_reader(reader: impl Read) -> io::Result<Self> {
         // Room for all of it, because a vector that grows leaves copies behind.
         let mut bytes = Zeroizing::new(Vec::with_capacity(Self::MAX_LEN + 64));
-        match std::fs::File::open(path)?.take(Self::MAX_LEN as u64 + 1).read_to_end(&mut bytes)? {
+        match reader.take(Self::MAX_LEN as u64 + 1).read_to_end(&mut bytes)? {
             0 => Err(refused("the key file is empty")),
             1..=Self::MAX_LEN => Ok(Self::new(&bytes[..])),
             _ => Err(refused("a key file holds at most 8 MiB")),
@@ -80,7 +87,22 @@ impl Default for Layout {
 impl Layout {
     /// Reads the layout from a LUKS header of either version. That needs no passphrase.
     pub fn of_luks(disk: &mut dyn Function) -> io::Result<Self> {
-        if is_luks1(disk)? { luks1::layout(disk) } else { luks2::layout(disk) }
+        let (layout, header_len) = Self::with_header_len(disk)?;
+        if layout.offset < header_len {
+            return Err(damaged(
+                "the LUKS header is detached from its data; name the data as the disk, and this file with --header",
+            ));
+        }
+        Ok(layout)
+    }
+
+    /// As [`of_luks`](Self::of_luks), for a header that is not on the disk that it describes.
+    pub fn of_detached_luks(header: &mut dyn Function) -> io::Result<Self> {
+        Ok(Self::with_header_len(header)?.0)
+    }
+
+    fn with_header_len(header: &mut dyn Function) -> io::Result<(Self, u64)> {
+        if is_luks1(header)? { luks1::layout(header) } else { luks2::layout(header) }
     }
 
     /// The size of the decrypted disk, given that of the disk below.
@@ -109,6 +131,12 @@ impl VolumeKey {
     /// Opens a keyslot of the LUKS1 or LUKS2 header on `disk`. If no slot takes the passphrase as it is,
     /// it is tried without its final line ending, which an editor or `echo` adds to a key file.
     pub fn unlock(disk: &mut dyn Function, passphrase: &Secret) -> io::Result<Self> {
+        Layout::of_luks(disk)?;
+        Self::unlock_detached(disk, passphrase)
+    }
+
+    /// As [`unlock`](Self::unlock), for a header that is not on the disk that it describes.
+    pub fn unlock_detached(disk: &mut dyn Function, passphrase: &Secret) -> io::Result<Self> {
         let unlock = if is_luks1(disk)? { luks1::unlock } else { luks2::unlock };
         let whole = &passphrase.0[..];
         unlock(disk, whole).or_else(|error| {
@@ -194,6 +222,12 @@ impl Crypt {
             size,
             scratch: Vec::new(),
         })
+    }
+
+    /// Decrypts each 512-byte sector of `file` where it is, however the file grows, as qcow2 does.
+    pub(crate) fn in_place(file: Box<dyn Function>, key: &Secret) -> io::Result<Self> {
+        let key = VolumeKey { key: key.clone(), layout: Layout::default() };
+        Ok(Self { size: 1 << 63, ..Self::new(file, &key)? })
     }
 
     fn is_aligned(&self, offset: u64, len: usize) -> bool {

@@ -77,9 +77,12 @@ impl Xts {
 }
 
 pub(super) fn check_cipher(name: &str) -> io::Result<()> {
-    if name == NAME {
+    // The second is the same cipher as the kernel's crypto API names it.
+    if [NAME, "capi:xts(aes)-plain64"].iter().any(|known| known.eq_ignore_ascii_case(name)) {
         Ok(())
     } else {
-        Err(unsupported(format!("cipher {name:?} is not supported, only {NAME}")))
+        Err(unsupported(format!(
+            "cipher {name:?} is not supported; change it with `cryptsetup reencrypt --cipher {NAME}`"
+        )))
     }
 }

@@ -16,7 +16,7 @@ use aws_lc_rs::digest;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::record::{about, file_name, folder};
+use super::paths::{about, file_name, folder, real_path};
 
 const LENT: u8 = 1;
 
@@ -46,13 +46,19 @@ fn socket() -> io::Result<OwnedFd> {
 }
 
 fn in_use(path: &Path) -> io::Error {
-    about(path, io::Error::new(io::ErrorKind::ResourceBusy, "the disk is in use"))
+    about(
+        path,
+        io::Error::new(
+            io::ErrorKind::ResourceBusy,
+            "the disk is in use; stop what serves or writes it first",
+        ),
+    )
 }
 
 impl Claim {
     /// Claims a disk that nobody is using.
     pub fn take(path: &Path) -> io::Result<Self> {
-        let path = &super::recipe::locate(path)?;
+        let path = &real_path(path)?;
         let (socket, address) = (socket()?, address(path)?);
         // A reader holds the claim for a moment, and so does a child between fork and exec.
         for _ in 0..20 {
@@ -62,6 +68,11 @@ impl Claim {
             }
         }
         Err(in_use(path))
+    }
+
+    /// Whether the disk at this real path has a writer just now.
+    pub(crate) fn is_taken(path: &Path) -> io::Result<bool> {
+        Ok(rustix::net::bind(socket()?, &address(path)?) == Err(Errno::ADDRINUSE))
     }
 
     /// Claims a disk, or borrows it from its server, whose guest waits meanwhile.

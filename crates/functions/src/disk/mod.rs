@@ -1,25 +1,35 @@
 //! Disks by path: making, describing and opening them.
 
+mod adapters;
+mod backing;
 pub(crate) mod claim;
+mod files;
 pub mod mirroring;
+mod paths;
 pub(crate) mod recipe;
-pub(crate) mod record;
+mod record;
 pub mod snapshots;
+pub(crate) mod target;
+mod users;
 
 use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use adapters::Bytes;
 use byway::Runtime;
 use claim::Claim;
-use recipe::{Files, Recipe, format_of, locate};
+use files::Files;
+use paths::{Draft, Made, about, reached_path, real_path};
+use recipe::{Recipe, Survey};
 pub use record::Format;
-use record::{Record, about, draft, publish};
+use record::Record;
 
 use crate::function::{check_range, refused};
 use crate::{
-    Crypt, Function, Geometry, Layout, LuksOptions, MirrorStatus, Qcow2, Secret, Store, VolumeKey,
+    BackingFormat, Crypt, Function, Geometry, Layout, LuksOptions, MirrorStatus, Qcow2, Secret,
+    Store, VolumeKey,
 };
 
 /// How to open a disk.
@@ -33,6 +43,13 @@ pub struct DiskOptions {
     pub plain: Option<Layout>,
     /// Whether it may be written.
     pub writable: bool,
+    /// The file that holds its LUKS header, if that is detached.
+    pub header: Option<PathBuf>,
+    /// The format of a backing file whose image does not record one.
+    pub backing_format: Option<BackingFormat>,
+    /// Whether an image may name a raw backing file outside its own folder. Any file will do as that,
+    /// so leave this unset for a stranger's image.
+    pub allow_outside_backing: bool,
 }
 
 /// How to make a disk.
@@ -99,11 +116,7 @@ impl Disk {
             Format::Plain => (options.plain.offset, options.plain.sector),
             Format::Raw | Format::Qcow2 => (0, 512),
         };
-        if size == 0 || !size.is_multiple_of(sector.into()) || size >= 1 << 62 {
-            return Err(refused(format!(
-                "the size must be a positive multiple of {sector} bytes, under 4 EiB"
-            )));
-        }
+        check_size(size, sector)?;
         if format.is_encrypted() != options.secret.is_some() {
             let needs = if format.is_encrypted() { "needs a key" } else { "takes no key" };
             return Err(refused(format!("the format {} {needs}", format.name())));
@@ -112,8 +125,8 @@ impl Disk {
             return Err(about(path, io::ErrorKind::AlreadyExists.into()));
         }
 
-        let file = draft(path, None)?;
-        let mut disk: Box<dyn Function> = Box::new(local_store(file.as_file())?);
+        let (draft, mut made) = (Draft::new(path, None)?, Made::default());
+        let mut disk: Box<dyn Function> = Box::new(Store::of_draft(&draft.file)?);
         if format.is_qcow2() {
             Qcow2::create(&mut *disk, header + size, options.cluster, None)?;
             disk = Box::new(Qcow2::open(disk, true, |_| Err(io::ErrorKind::NotFound.into()))?);
@@ -128,8 +141,10 @@ impl Disk {
             (_, None) => {}
         }
         disk.close()?;
-        publish(file, path, false)?;
-        Record::new(format, (format == Format::Plain).then_some(options.plain)).save(path)
+        made.publish(draft, path, false)?;
+        Record::new(format, (format == Format::Plain).then_some(options.plain)).save(path)?;
+        made.keep();
+        Ok(())
     }
 
     /// The format of the disk at `path`: `given`, or else the recorded one, or else raw. An unrecorded
@@ -139,7 +154,27 @@ impl Disk {
         path: impl AsRef<Path>,
         given: Option<Format>,
     ) -> io::Result<Format> {
-        format_of(runtime, &locate(path.as_ref())?, given)
+        Self::format_with(runtime, path, &DiskOptions { format: given, ..DiskOptions::default() })
+    }
+
+    /// As [`format`](Self::format), with options for a detached header and for backing files. A qcow2 image
+    /// with built-in encryption is [`Format::Qcow2Luks`].
+    pub fn format_with(
+        runtime: &Runtime,
+        path: impl AsRef<Path>,
+        options: &DiskOptions,
+    ) -> io::Result<Format> {
+        Ok(Survey::new(runtime, path.as_ref(), options)?.shown_format())
+    }
+
+    /// Whether this is a qcow2 image that has built-in encryption, or a backing file with it. Such a disk
+    /// needs its passphrase even to be merged or resized, or to lose a snapshot.
+    pub fn has_built_in_encryption(
+        runtime: &Runtime,
+        path: impl AsRef<Path>,
+        options: &DiskOptions,
+    ) -> io::Result<bool> {
+        Ok(Survey::new(runtime, path.as_ref(), options)?.has_built_in_encryption())
     }
 
     /// Describes a disk, which may be in use.
@@ -148,26 +183,71 @@ impl Disk {
         path: impl AsRef<Path>,
         format: Option<Format>,
     ) -> io::Result<Info> {
-        let path = locate(path.as_ref())?;
-        let format = format_of(runtime, &path, format)?;
-        let mut files = Files::new(runtime);
-        let mut image = files.image(&path, format.is_qcow2(), false)?;
-        let layout = match format {
-            Format::Luks | Format::Qcow2Luks => {
-                Some(Layout::of_luks(&mut *image).map_err(|error| about(&path, error))?)
-            }
-            Format::Plain => Some(recipe::plain_layout(&path, None)?),
-            Format::Raw | Format::Qcow2 => None,
+        Self::info_with(runtime, path, &DiskOptions { format, ..DiskOptions::default() })
+    }
+
+    /// As [`info`](Self::info), with options for a detached header and for backing files.
+    pub fn info_with(
+        runtime: &Runtime,
+        path: impl AsRef<Path>,
+        options: &DiskOptions,
+    ) -> io::Result<Info> {
+        let path = reached_path(path.as_ref())?;
+        let survey = Survey::new(runtime, &path, options)?;
+        let layout = survey.layout(runtime, &path, options)?;
+        let top = survey.chain.as_ref().map(|chain| &chain.headers[0]);
+        let size = match top {
+            Some(header) => header.size,
+            None => Files::new(runtime).open(&path, false)?.size(),
         };
         Ok(Info {
-            format,
-            size: layout.map_or(Ok(image.size()), |layout| layout.size(image.size()))?,
+            format: survey.shown_format(),
+            size: layout.map_or(Ok(size), |layout| layout.size(size))?,
             allocated: fs::metadata(&path)?.blocks() * 512,
-            cluster: image.geometry().chunk,
-            sector: layout.map(|layout| layout.sector),
-            mirror: mirroring::status(runtime, &path)?,
-            backing: files.chain.split_off(1),
+            cluster: top.map(|header| header.cluster),
+            sector: layout
+                .map(|layout| layout.sector)
+                .or(survey.has_built_in_encryption().then_some(512)),
+            mirror: mirroring::check(runtime, &path)?,
+            backing: survey.chain.map_or(Vec::new(), |mut chain| chain.paths.split_off(1)),
         })
+    }
+
+    /// Changes the size that a guest sees, for a disk that is not in use. It gets smaller only if `shrink` is
+    /// set, and then loses what lay beyond. Only built-in encryption needs its passphrase for this.
+    pub fn set_size(
+        runtime: &Runtime,
+        path: impl AsRef<Path>,
+        options: &DiskOptions,
+        size: u64,
+        shrink: bool,
+    ) -> io::Result<()> {
+        let (reached, path) = (reached_path(path.as_ref())?, real_path(path.as_ref())?);
+        let refusal = |why: &str| Err(about(&path, refused(why)));
+        let _claim = Claim::take(&path)?;
+        let survey = Survey::new(runtime, &reached, options)?;
+        let layout = survey.layout(runtime, &reached, options)?.unwrap_or_default();
+        check_size(size, layout.sector)?;
+        mirroring::check_not_a_copy(&path)?;
+        if mirroring::mirrored(&path).is_ok() {
+            return refusal(
+                "it is mirrored; remove the mirror, resize the disk, and add the mirror again",
+            );
+        } else if layout.len.is_some() {
+            return refusal("its LUKS header fixes its size; use `cryptsetup resize`");
+        } else if !path.is_file() {
+            return refusal("it is not a regular file; resize the device itself");
+        }
+        let mut files = Files::with(&Runtime::local(), survey.access(runtime, options)?);
+        let mut image = files.image(&reached, survey.format.is_qcow2(), true)?;
+        let old = layout.size(image.size())?;
+        if size < old && !shrink {
+            return refusal(&format!(
+                "it has {old} bytes, and would lose all past {size}; give --shrink if you mean that"
+            ));
+        }
+        image.resize(layout.offset.saturating_add(size)).map_err(|error| about(&path, error))?;
+        image.close()
     }
 
     /// Opens a disk. A disk has one writer at a time, and a qcow2 image that has one cannot be opened for
@@ -177,8 +257,7 @@ impl Disk {
         path: impl AsRef<Path>,
         options: &DiskOptions,
     ) -> io::Result<Self> {
-        let path = locate(path.as_ref())?;
-        let recipe = Recipe::new(runtime, &path, options)?;
+        let recipe = Recipe::new(runtime, &reached_path(path.as_ref())?, options)?;
         let claim = recipe.claim()?;
         Ok(Self {
             stack: recipe.build(&mut Files::new(runtime))?,
@@ -193,10 +272,11 @@ impl Disk {
         if !self.recipe.writable || !self.recipe.format.is_qcow2() {
             return Err(refused("only a qcow2 disk that is open for writing can take a snapshot"));
         }
+        let subject = snapshots::Subject::new(self.recipe.reached())?;
         self.stack.close()?;
         // Whatever happens next, the old stack must not write to what may now be a snapshot.
-        self.stack = Box::new(Closed);
-        let frozen = snapshots::freeze(self.recipe.path(), name);
+        self.stack = Box::new(Bytes::default());
+        let frozen = snapshots::freeze(&subject, name);
         self.stack = self.recipe.build(&mut Files::new(&self.runtime))?;
         frozen
     }
@@ -231,8 +311,13 @@ fn finish_background(
     Ok(())
 }
 
-fn local_store(file: &fs::File) -> io::Result<Store> {
-    Store::new(Runtime::local().adopt(file.try_clone()?)?, true)
+fn check_size(size: u64, sector: u32) -> io::Result<()> {
+    if size == 0 || !size.is_multiple_of(sector.into()) || size >= 1 << 62 {
+        return Err(refused(format!(
+            "the size must be a positive multiple of {sector} bytes, under 4 EiB"
+        )));
+    }
+    Ok(())
 }
 
 impl Function for Disk {
@@ -255,6 +340,15 @@ impl Function for Disk {
         self.stack.write_zeros(offset, len)
     }
 
+    fn discard(&mut self, offset: u64, len: u64) -> io::Result<()> {
+        self.check_write(offset, len)?;
+        self.stack.discard(offset, len)
+    }
+
+    fn known_zeros(&mut self, offset: u64, len: u64) -> u64 {
+        self.stack.known_zeros(offset, len)
+    }
+
     fn below(&mut self) -> Option<&mut dyn Function> {
         Some(&mut *self.stack)
     }
@@ -269,26 +363,5 @@ impl Drop for Disk {
         if let Err(error) = self.stack.close() {
             tracing::warn!("closing {:?}: {error}", self.recipe.path());
         }
-    }
-}
-
-/// What is left of a disk that could not be opened again after a snapshot.
-struct Closed;
-
-impl Function for Closed {
-    fn size(&self) -> u64 {
-        0
-    }
-
-    fn read(&mut self, _: &mut [u8], _: u64) -> io::Result<()> {
-        Err(io::ErrorKind::NotConnected.into())
-    }
-
-    fn write(&mut self, _: &[u8], _: u64) -> io::Result<()> {
-        Err(io::ErrorKind::NotConnected.into())
-    }
-
-    fn below(&mut self) -> Option<&mut dyn Function> {
-        None
     }
 }

@@ -1,204 +1,52 @@
 //! Builds a disk's stack from its files: file, then qcow2, then mirror, then encryption, each optional.
 //! The mirror is under the encryption, so a copy holds only ciphertext.
 
-use std::fs;
+use std::ffi::OsString;
 use std::io;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 
 use byway::Runtime;
 use serde::{Deserialize, Serialize};
 
+use super::backing::Chain;
 use super::claim::Claim;
-use super::record::{BITMAP_SUFFIX, Mirroring, Record, about, beside, folder};
-use super::{DiskOptions, Format};
-use crate::function::{damaged, read_vec, refused};
-use crate::store::SharedQueue;
-use crate::{Crypt, Function, Layout, Leg, Mirror, MirrorStatus, Nbd, Qcow2, Store, VolumeKey};
-
-/// The longest chain of backing files.
-pub(super) const MAX_CHAIN: usize = 200;
+pub(crate) use super::files::Files;
+use super::files::{ChainAccess, no_key};
+pub(crate) use super::paths::reached_path as locate;
+use super::paths::{about, real_path};
+use super::record::Record;
+use super::{DiskOptions, Format, mirroring};
+use crate::function::{read_vec, refused};
+use crate::{Crypt, Function, Layout, VolumeKey};
 
 /// All that it takes to open a disk, with nothing left to guess, ask or derive.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Recipe {
-    pub path: std::ffi::OsString,
+    path: OsString,
+    /// The path that it was opened by, which may be a link.
+    reached: OsString,
+    /// The real path of the backing file that it had then.
+    first_backing: Option<OsString>,
     pub format: Format,
     pub writable: bool,
+    access: ChainAccess,
     key: Option<VolumeKey>,
 }
 
-/// Opens a disk's files and numbers them.
-pub(crate) struct Files {
-    runtime: Runtime,
-    queue: SharedQueue,
-    pub opened: Vec<Arc<byway::File>>,
-    /// The path of each image in the chain, from the top down.
-    pub chain: Vec<PathBuf>,
-}
-
-impl Files {
-    pub fn new(runtime: &Runtime) -> Self {
-        Self {
-            runtime: runtime.clone(),
-            queue: SharedQueue::new(runtime),
-            opened: Vec::new(),
-            chain: Vec::new(),
-        }
-    }
-
-    pub fn open(&mut self, path: &Path, writable: bool) -> io::Result<Box<dyn Function>> {
-        let mut open = || {
-            let metadata = fs::metadata(path)?;
-            let device = metadata.file_type().is_block_device();
-            if !metadata.is_file() && !device {
-                return Err(refused("not a file or a block device"));
-            }
-            // Root would be let in, and snapshots are marked this way.
-            if writable && metadata.mode() & 0o222 == 0 {
-                return Err(io::Error::new(
-                    io::ErrorKind::PermissionDenied,
-                    "the file is read-only",
-                ));
-            }
-            // The kernel refuses this for a device that is mounted.
-            let exclusive =
-                if device && writable { rustix::fs::OFlags::EXCL.bits() as i32 } else { 0 };
-            let file = Arc::new(
-                self.runtime
-                    .options()
-                    .prefer_direct(true)
-                    .read(true)
-                    .write(writable)
-                    .custom_flags(exclusive)
-                    .open(path)?,
-            );
-            let store = Store::new(Arc::clone(&file), writable)?.numbered(self.opened.len() as u16);
-            self.opened.push(file);
-            Ok(store.batched(&self.queue))
-        };
-        Ok(Box::new(open().map_err(|error| about(path, error))?))
-    }
-
-    /// Opens a file, as raw or with its chain of backing files.
-    pub fn image(
-        &mut self,
-        path: &Path,
-        qcow2: bool,
-        writable: bool,
-    ) -> io::Result<Box<dyn Function>> {
-        if qcow2 {
-            return Ok(Box::new(self.qcow2(path, writable)?));
-        }
-        self.enter(path)?;
-        self.open(path, writable)
-    }
-
-    pub fn qcow2(&mut self, path: &Path, writable: bool) -> io::Result<Qcow2> {
-        self.enter(path)?;
-        let mut below_failed = false;
-        Qcow2::open(self.open(path, writable)?, writable, |backing| {
-            self.image(&folder(path).join(&backing.path), backing.qcow2, false)
-                .inspect_err(|_| below_failed = true)
-        })
-        .map_err(|error| if below_failed { error } else { about(path, error) })
-    }
-
-    fn enter(&mut self, path: &Path) -> io::Result<()> {
-        let path = locate(path)?;
-        if self.chain.contains(&path) || self.chain.len() > MAX_CHAIN {
-            return Err(about(
-                &path,
-                damaged(format!("the backing files form a loop, or are more than {MAX_CHAIN}")),
-            ));
-        }
-        self.chain.push(path);
-        Ok(())
-    }
-
-    pub fn target(&mut self, target: &str, writable: bool) -> io::Result<Box<dyn Function>> {
-        if Nbd::is_uri(target) {
-            Ok(Box::new(Nbd::connect(target)?))
-        } else {
-            self.open(Path::new(target), writable)
-        }
-    }
-
-    fn copy(
-        &mut self,
-        disk: &Path,
-        mirroring: &Mirroring,
-        writable: bool,
-    ) -> io::Result<Box<dyn Function>> {
-        if mirroring.disk != disk {
-            return Err(refused("the disk has been moved or copied; add the mirror again"));
-        }
-        if mirroring.created.is_some()
-            && fs::metadata(&mirroring.target)?.created().ok() != mirroring.created
-        {
-            return Err(refused("it has been replaced by another file; add the mirror again"));
-        }
-        self.target(&mirroring.target, writable)
-    }
-
-    pub(super) fn mirror(
-        &mut self,
-        disk: &Path,
-        image: Box<dyn Function>,
-        mirroring: &Mirroring,
-    ) -> io::Result<Mirror> {
-        let copy = self.copy(disk, mirroring, true);
-        Mirror::open(image, copy, self.open(&beside(disk, BITMAP_SUFFIX), true)?)
-    }
-
-    pub fn mirror_status(&mut self, disk: &Path) -> io::Result<MirrorStatus> {
-        Mirror::status(self.open(&beside(disk, BITMAP_SUFFIX), false)?)
-    }
-
-    /// Everything under the encryption.
-    pub fn container(
-        &mut self,
-        path: &Path,
-        format: Format,
-        writable: bool,
-    ) -> io::Result<Box<dyn Function>> {
-        let image = self.image(path, format.is_qcow2(), writable)?;
-        let Some(Record { mirror: Some(mirroring), format: recorded, .. }) = Record::load(path)?
-        else {
-            return Ok(image);
-        };
-        match (writable, recorded.is_qcow2() == format.is_qcow2()) {
-            (true, true) => Ok(Box::new(self.mirror(path, image, &mirroring)?)),
-            (true, false) => Err(refused(format!(
-                "the disk is mirrored as {}, and must be written as that",
-                recorded.name()
-            ))),
-            (false, true) if self.mirror_status(path)?.behind == Some(Leg::Primary) => {
-                let below = self.copy(path, &mirroring, false)?;
-                Ok(Box::new(Prefix { below, size: image.size() }))
-            }
-            (false, _) => Ok(image),
-        }
-    }
-}
-
-/// The path by which a disk is known, whatever links lead to it.
-pub(crate) fn locate(path: &Path) -> io::Result<PathBuf> {
-    path.canonicalize().map_err(|error| about(path, error))
-}
-
-/// The format that is given, or else recorded, or else raw.
+/// The format that is given, or else recorded, or else implied by a detached header, or else raw.
 pub(super) fn format_of(
     runtime: &Runtime,
     path: &Path,
-    given: Option<Format>,
+    options: &DiskOptions,
 ) -> io::Result<Format> {
-    if let Some(format) = given {
+    if let Some(format) = options.format {
         return Ok(format);
     }
-    if let Some(record) = Record::load(path)? {
-        return Ok(record.format);
+    match (Record::load(path)?.map(|record| record.format), &options.header) {
+        (None | Some(Format::Raw), Some(_)) => return Ok(Format::Luks),
+        (Some(Format::Qcow2), Some(_)) => return Ok(Format::Qcow2Luks),
+        (Some(format), _) => return Ok(format),
+        (None, None) => {}
     }
     // A guest can write these bytes, so they decide nothing. They only stop an image being taken for raw.
     let mut file = Files::new(runtime).open(path, false)?;
@@ -216,44 +64,136 @@ pub(super) fn format_of(
     }
 }
 
-pub(super) fn plain_layout(path: &Path, given: Option<Layout>) -> io::Result<Layout> {
-    Ok(given.or(Record::load(path)?.and_then(|record| record.plain)).unwrap_or_default())
+/// What can be known of a disk from its record and its qcow2 headers.
+pub(super) struct Survey {
+    pub format: Format,
+    pub chain: Option<Chain>,
+}
+
+impl Survey {
+    pub fn new(runtime: &Runtime, path: &Path, options: &DiskOptions) -> io::Result<Self> {
+        let format = format_of(runtime, &real_path(path)?, options)?;
+        let chain = format.is_qcow2().then(|| Chain::read(runtime, path, options.backing_format));
+        let survey = Self { format, chain: chain.transpose()? };
+        if options.header.is_some() && !survey.has_luks_layer() {
+            return Err(about(
+                path,
+                refused("a detached header needs the format luks or qcow2+luks"),
+            ));
+        }
+        Ok(survey)
+    }
+
+    /// Whether the encryption is qcow2's own, and not a layer above the image.
+    pub fn has_built_in_encryption(&self) -> bool {
+        self.chain.as_ref().is_some_and(Chain::is_encrypted)
+    }
+
+    fn has_luks_layer(&self) -> bool {
+        matches!(self.format, Format::Luks | Format::Qcow2Luks) && !self.has_built_in_encryption()
+    }
+
+    /// The format as users are told it.
+    pub fn shown_format(&self) -> Format {
+        if self.has_built_in_encryption() { Format::Qcow2Luks } else { self.format }
+    }
+
+    /// Unlocks any built-in encryption.
+    pub fn access(&self, runtime: &Runtime, options: &DiskOptions) -> io::Result<ChainAccess> {
+        match &self.chain {
+            Some(chain) => ChainAccess::unlock(runtime, chain, options),
+            None => Ok(ChainAccess::default()),
+        }
+    }
+
+    /// The layout of the encryption above the image, if there is any. That needs no key.
+    pub fn layout(
+        &self,
+        runtime: &Runtime,
+        path: &Path,
+        options: &DiskOptions,
+    ) -> io::Result<Option<Layout>> {
+        if self.format == Format::Plain {
+            let recorded = Record::load(&real_path(path)?)?.and_then(|record| record.plain);
+            return Ok(Some(options.plain.or(recorded).unwrap_or_default()));
+        } else if !self.has_luks_layer() {
+            return Ok(None);
+        }
+        let mut files = Files::with(runtime, ChainAccess::keyless(options));
+        files.in_use = true;
+        match detached_header(path, options)? {
+            Some(header) => Layout::of_detached_luks(&mut *files.open(header, false)?)
+                .map_err(|error| about(header, error)),
+            None => Layout::of_luks(&mut *files.image(path, self.format.is_qcow2(), false)?)
+                .map_err(|error| about(path, error)),
+        }
+        .map(Some)
+    }
+}
+
+/// The file that holds the disk's LUKS header, unless that is the disk's own.
+fn detached_header<'a>(disk: &Path, options: &'a DiskOptions) -> io::Result<Option<&'a Path>> {
+    let Some(header) = options.header.as_deref() else { return Ok(None) };
+    Ok((real_path(header)? != real_path(disk)?).then_some(header))
 }
 
 impl Recipe {
-    /// Determines the format and unlocks the key. `path` comes from [`locate`].
-    pub fn new(runtime: &Runtime, path: &Path, options: &DiskOptions) -> io::Result<Self> {
-        let format = format_of(runtime, path, options.format)?;
+    /// Determines the format and unlocks the keys. `reached` comes from [`locate`].
+    pub fn new(runtime: &Runtime, reached: &Path, options: &DiskOptions) -> io::Result<Self> {
+        let (path, survey) = (real_path(reached)?, Survey::new(runtime, reached, options)?);
+        if options.writable {
+            mirroring::check_not_a_copy(&path)?;
+        }
+        let (format, access) = (survey.format, survey.access(runtime, options)?);
         let key = match (format, &options.secret) {
+            _ if survey.has_built_in_encryption() => None,
             (Format::Raw | Format::Qcow2, None) => None,
             (Format::Raw | Format::Qcow2, Some(_)) => {
-                return Err(about(
-                    path,
-                    refused(format!(
-                        "a key was given, but the format {} is not encrypted",
-                        format.name()
-                    )),
-                ));
+                let name = format.name();
+                let message = format!(
+                    "a key was given, but the format {name} is not encrypted; give another format, or no key"
+                );
+                return Err(about(&path, refused(message)));
             }
-            (_, None) => {
-                return Err(about(path, refused("the disk is encrypted, and no key was given")));
-            }
-            (Format::Plain, Some(key)) => {
-                Some(VolumeKey { key: key.clone(), layout: plain_layout(path, options.plain)? })
-            }
+            (_, None) => return Err(about(&path, no_key())),
+            (Format::Plain, Some(key)) => survey
+                .layout(runtime, reached, options)?
+                .map(|layout| VolumeKey { key: key.clone(), layout }),
             (_, Some(passphrase)) => {
-                let mut container = Files::new(runtime).container(path, format, false)?;
-                Some(
-                    VolumeKey::unlock(&mut *container, passphrase)
-                        .map_err(|error| about(path, error))?,
-                )
+                let mut files = Files::with(runtime, access.clone());
+                files.in_use = true;
+                Some(match detached_header(reached, options)? {
+                    Some(header) => {
+                        VolumeKey::unlock_detached(&mut *files.open(header, false)?, passphrase)
+                            .map_err(|error| about(header, error))?
+                    }
+                    None => VolumeKey::unlock(
+                        &mut *files.container(reached, format, false)?,
+                        passphrase,
+                    )
+                    .map_err(|error| about(&path, error))?,
+                })
             }
         };
-        Ok(Self { path: path.into(), format, writable: options.writable, key })
+        let first_backing = survey.chain.and_then(|chain| chain.paths.into_iter().nth(1));
+        Ok(Self {
+            path: path.into(),
+            reached: reached.into(),
+            first_backing: first_backing.map(OsString::from),
+            format,
+            writable: options.writable,
+            access,
+            key,
+        })
     }
 
+    /// The disk's real path.
     pub fn path(&self) -> &Path {
         self.path.as_ref()
+    }
+
+    pub fn reached(&self) -> &Path {
+        self.reached.as_ref()
     }
 
     /// A writer's claim. A reader gets none, but is refused tables that a writer is changing.
@@ -265,34 +205,25 @@ impl Recipe {
     }
 
     pub fn build(&self, files: &mut Files) -> io::Result<Box<dyn Function>> {
-        let container = files.container(self.path(), self.format, self.writable)?;
+        // The link may have been pointed elsewhere since, or a snapshot taken by a path that finds another
+        // backing file.
+        let is_link = self.reached != self.path;
+        let changed = || {
+            about(self.reached(), refused("the link now leads to other files; open the disk again"))
+        };
+        if is_link && real_path(self.reached())? != self.path() {
+            return Err(changed());
+        }
+        files.access = self.access.clone();
+        let container = files.container(self.reached(), self.format, self.writable)?;
+        if is_link
+            && self.first_backing.as_ref().is_some_and(|old| !files.chain.contains(&old.into()))
+        {
+            return Err(changed());
+        }
         Ok(match &self.key {
             Some(key) => Box::new(Crypt::new(container, key)?),
             None => container,
         })
-    }
-}
-
-/// The start of a disk that is longer than what it is a copy of.
-struct Prefix {
-    below: Box<dyn Function>,
-    size: u64,
-}
-
-impl Function for Prefix {
-    fn size(&self) -> u64 {
-        self.size
-    }
-
-    fn read(&mut self, buf: &mut [u8], offset: u64) -> io::Result<()> {
-        self.below.read(buf, offset)
-    }
-
-    fn write(&mut self, _: &[u8], _: u64) -> io::Result<()> {
-        Err(io::ErrorKind::ReadOnlyFilesystem.into())
-    }
-
-    fn below(&mut self) -> Option<&mut dyn Function> {
-        None
     }
 }

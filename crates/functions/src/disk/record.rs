@@ -1,20 +1,21 @@
 //! What is recorded beside a disk, where its guest cannot write: its format and its mirror.
 
 use std::ffi::OsStr;
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
 
+use super::paths::{Draft, about, beside, file_name};
 use crate::Layout;
 use crate::function::{damaged, refused, unsupported};
 
-const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 1;
 pub(super) const RECORD_SUFFIX: &str = ".byway";
 pub(super) const BITMAP_SUFFIX: &str = ".byway-bitmap";
 
@@ -31,7 +32,7 @@ pub enum Format {
     Luks,
     /// Encrypted with no header, as by `cryptsetup open --type plain`.
     Plain,
-    /// As a LUKS disk inside a qcow2 image: encrypted, with snapshots.
+    /// As a LUKS disk inside a qcow2 image, or with qcow2's built-in LUKS: encrypted, with snapshots.
     #[serde(rename = "qcow2+luks")]
     Qcow2Luks,
 }
@@ -83,6 +84,16 @@ pub(super) struct Mirroring {
     pub disk: PathBuf,
     /// When a target file was created, so that another file of that name is not taken for it.
     pub created: Option<SystemTime>,
+    /// The target's size when it was added.
+    #[serde(default)]
+    pub size: Option<u64>,
+}
+
+impl Mirroring {
+    /// Whether a target of `found` bytes is as it was, and holds a disk of `disk_size`.
+    pub fn fits(&self, disk_size: u64, found: u64) -> bool {
+        found >= disk_size && self.size.is_none_or(|size| size == found)
+    }
 }
 
 impl Record {
@@ -104,86 +115,50 @@ impl Record {
     }
 
     fn load_own(disk: &Path, image: &Path) -> io::Result<Option<Self>> {
-        let path = beside(disk, RECORD_SUFFIX);
-        let file = match fs::File::open(&path) {
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::NotFound | io::ErrorKind::InvalidFilename
-                ) =>
-            {
-                return Ok(None);
-            }
-            file => file.map_err(|error| about(&path, error))?,
-        };
-        // In a shared folder, a stranger's record could send the disk's writes elsewhere.
-        if ![0, rustix::process::geteuid().as_raw(), fs::metadata(image)?.uid()]
-            .contains(&file.metadata()?.uid())
-        {
-            return Err(about(&path, refused("it belongs to another user than the disk does")));
-        }
-        let parse = || {
-            let json: serde_json::Value =
-                serde_json::from_reader(io::BufReader::new(file.take(1 << 20)))?;
-            if json["version"] != VERSION {
-                return Err(unsupported(format!("version {} is not supported", json["version"])));
-            }
-            serde_json::from_value(json).map_err(|error| damaged(error.to_string()))
-        };
-        parse().map(Some).map_err(|error| about(&path, error))
+        read_json(&beside(disk, RECORD_SUFFIX), image)
     }
 
     pub fn save(&self, path: &Path) -> io::Result<()> {
-        let mut file = draft(path, Some(&fs::metadata(path)?))?;
-        writeln!(file, "{}", serde_json::to_string_pretty(self)?)?;
-        publish(file, &beside(path, RECORD_SUFFIX), true)
+        write_json(self, &beside(path, RECORD_SUFFIX), path)
     }
 }
 
-pub(super) fn file_name(path: &Path) -> &OsStr {
-    path.file_name().unwrap_or_default()
-}
-
-pub(super) fn folder(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-/// `path` with `suffix` added to its name.
-pub(super) fn beside(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(suffix);
-    name.into()
-}
-
-/// Says which file an error is about.
-pub(crate) fn about(path: &Path, error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("{path:?}: {error}"))
-}
-
-/// Starts a file in `path`'s folder that is private, or has the owner and permissions of `like`.
-pub(super) fn draft(path: &Path, like: Option<&fs::Metadata>) -> io::Result<NamedTempFile> {
-    let file = tempfile::Builder::new().prefix(".byway-").tempfile_in(folder(path))?;
-    if let Some(like) = like {
-        // Only root may give a file away. Others may not even be in its group, which then gets no rights.
-        let owner = rustix::process::geteuid().is_root().then_some(like.uid());
-        let rights = if std::os::unix::fs::fchown(&file, owner, Some(like.gid())).is_ok() {
-            0o666
-        } else {
-            0o606
+/// Reads the file at `path`, if there is one, which describes the file `subject`.
+pub(super) fn read_json<T: DeserializeOwned>(path: &Path, subject: &Path) -> io::Result<Option<T>> {
+    use io::ErrorKind::{InvalidFilename, NotFound};
+    let read = || {
+        // Without O_NONBLOCK, opening a FIFO waits for a writer.
+        let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+        let file = match fs::File::options().read(true).custom_flags(flags).open(path) {
+            Err(error) if matches!(error.kind(), NotFound | InvalidFilename) => return Ok(None),
+            file => file?,
         };
-        file.as_file().set_permissions(Permissions::from_mode(like.mode() & rights | 0o600))?;
-    }
-    Ok(file)
+        let metadata = file.metadata()?;
+        if !metadata.is_file() {
+            return Err(refused("not a regular file; move it away"));
+        }
+        // In a shared folder, a stranger's record could send the disk's writes elsewhere.
+        if ![0, rustix::process::geteuid().as_raw(), fs::metadata(subject)?.uid()]
+            .contains(&metadata.uid())
+        {
+            return Err(refused(
+                "it belongs to another user than the disk does; change its owner, or move it away",
+            ));
+        }
+        let malformed = |error| damaged(format!("{error}; move it away, and give the format"));
+        let json: serde_json::Value =
+            serde_json::from_reader(io::BufReader::new(file.take(16 << 20))).map_err(malformed)?;
+        if json["version"] != VERSION {
+            return Err(unsupported(format!("version {} needs a newer Byway", json["version"])));
+        }
+        serde_json::from_value(json).map(Some).map_err(malformed)
+    };
+    read().map_err(|error| about(path, error))
 }
 
-/// Durably gives a draft its name.
-pub(super) fn publish(file: NamedTempFile, path: &Path, replace: bool) -> io::Result<()> {
-    file.as_file().sync_all()?;
-    if replace { file.persist(path) } else { file.persist_noclobber(path) }
-        .map_err(|failure| about(path, failure.error))?;
-    sync_folder(path)
-}
-
-pub(super) fn sync_folder(path: &Path) -> io::Result<()> {
-    fs::File::open(folder(path))?.sync_all()
+/// Atomically replaces the file at `path`, with the owner and permissions of `subject`.
+pub(super) fn write_json(value: &impl Serialize, path: &Path, subject: &Path) -> io::Result<()> {
+    let draft = Draft::new(path, Some(&fs::metadata(subject)?))?;
+    writeln!(&draft.file, "{}", serde_json::to_string_pretty(value)?)?;
+    draft.publish(path, true)
 }

@@ -89,12 +89,12 @@ impl Bitmap {
     pub fn open(mut store: Box<dyn Function>) -> io::Result<Self> {
         let header =
             Header::read_from_bytes(&read_vec(&mut *store, 0, size_of::<Header>() as u64)?).ok();
-        let header = header
-            .filter(|header| header.magic == MAGIC)
-            .ok_or_else(|| damaged("not a mirror bitmap"))?;
+        let header = header.filter(|header| header.magic == MAGIC).ok_or_else(|| {
+            damaged("not a mirror bitmap; delete it, then remove the mirror and add it again")
+        })?;
         if header.version != VERSION {
             return Err(unsupported(format!(
-                "mirror bitmap version {} is not supported",
+                "mirror bitmap version {} needs a newer Byway",
                 header.version
             )));
         }
@@ -144,7 +144,7 @@ impl Bitmap {
     }
 
     /// Durably marks the regions as dirty.
-    pub fn mark(&mut self, regions: std::ops::Range<u64>) -> io::Result<()> {
+    pub fn mark(&mut self, regions: impl Iterator<Item = u64> + Clone) -> io::Result<()> {
         if regions.clone().all(|region| self.dirty.contains(region)) {
             return Ok(());
         }

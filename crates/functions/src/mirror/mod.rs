@@ -5,16 +5,16 @@
 //! behind before the request succeeds, so that it is never taken for the good one.
 
 mod bitmap;
-mod nbd;
 
 use std::io;
+use std::ops::Range;
 
 use bitmap::{Bitmap, Regions};
-pub use nbd::Nbd;
 use serde::Serialize;
 
-use crate::function::{check_range, damaged, refused};
-use crate::{Extent, Function, Geometry, Place};
+use crate::copy::{self, Failure};
+use crate::function::{check_range, damaged, forward};
+use crate::{Extent, Function, Geometry, Place, TargetFault, Transfer};
 
 /// One of a mirror's two disks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -32,13 +32,22 @@ impl Leg {
     }
 }
 
-/// The health of a mirror, as its bitmap records it.
+/// The health of a mirror.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct MirrorStatus {
     /// The leg that has missed writes, which makes the mirror degraded.
     pub behind: Option<Leg>,
     /// How much a resynchronisation would have to compare.
     pub dirty_bytes: u64,
+    /// What is wrong with the copy's file or server. A bitmap alone does not tell.
+    pub fault: Option<TargetFault>,
+}
+
+impl MirrorStatus {
+    /// Whether the copy cannot be relied on to hold what the disk does.
+    pub fn is_degraded(&self) -> bool {
+        self.behind.is_some() || self.fault.is_some()
+    }
 }
 
 /// The mirroring function.
@@ -71,11 +80,17 @@ impl Mirror {
     pub fn status(bitmap: Box<dyn Function>) -> io::Result<MirrorStatus> {
         let bitmap = Bitmap::open(bitmap)?;
         let dirty_bytes = bitmap.dirty().count().saturating_mul(bitmap.region()).min(bitmap.size());
-        Ok(MirrorStatus { behind: bitmap.behind(), dirty_bytes })
+        Ok(MirrorStatus { behind: bitmap.behind(), dirty_bytes, fault: None })
+    }
+
+    /// The size of the disk that a bitmap is for.
+    pub(crate) fn recorded_size(bitmap: Box<dyn Function>) -> io::Result<u64> {
+        Ok(Bitmap::open(bitmap)?.size())
     }
 
     /// Opens a mirror, degraded if its copy could not be opened. [`Function::background`] brings the
-    /// dirty regions into agreement.
+    /// dirty regions into agreement. An error of kind [`InvalidData`](io::ErrorKind::InvalidData) for
+    /// `copy` says that something else has changed it, which makes every region dirty.
     pub fn open(
         primary: Box<dyn Function>,
         copy: io::Result<Box<dyn Function>>,
@@ -85,15 +100,11 @@ impl Mirror {
         bitmap.flush()?;
         if primary.size() != bitmap.size() {
             return Err(damaged(
-                "the disk's size has changed since it was mirrored; add the mirror again",
+                "the disk's size has changed since it was mirrored; remove the mirror and add it again",
             ));
         }
         let copy = copy.and_then(|copy| {
-            if copy.size() >= primary.size() {
-                Ok(copy)
-            } else {
-                Err(refused("it is smaller than the disk"))
-            }
+            if copy.size() >= primary.size() { Ok(copy) } else { Err(TargetFault::Resized.into()) }
         });
         let (copy, error) = match copy {
             Ok(copy) => (Some(copy), None),
@@ -112,10 +123,12 @@ impl Mirror {
             withdrawn: false,
         };
         if let Some(error) = error {
-            mirror.fail(
-                Leg::Copy,
-                io::Error::new(error.kind(), format!("the mirror's copy: {error}")),
-            )?;
+            let kind = error.kind();
+            mirror.fail(Leg::Copy, io::Error::new(kind, format!("the mirror's copy: {error}")))?;
+            if kind == io::ErrorKind::InvalidData {
+                let all = mirror.regions(0, mirror.size());
+                mirror.bitmap.mark(all)?;
+            }
         }
         Ok(mirror)
     }
@@ -162,6 +175,46 @@ impl Mirror {
         Ok(())
     }
 
+    fn regions(&self, offset: u64, len: u64) -> Range<u64> {
+        offset / self.bitmap.region()..(offset + len).div_ceil(self.bitmap.region())
+    }
+
+    /// Durably marks regions that are about to be written.
+    fn mark(&mut self, regions: impl Iterator<Item = u64> + Clone) -> io::Result<()> {
+        self.bitmap.mark(regions.clone())?;
+        regions.for_each(|region| self.recent.set(region, true));
+        Ok(())
+    }
+
+    /// Serves a batch with one batch on each leg, and returns whether all went well.
+    fn transfer_together(&mut self, batch: &mut [Transfer<'_>]) -> bool {
+        let is_valid =
+            |it: &Transfer<'_>| check_range(self.size(), it.offset, it.len() as u64).is_ok();
+        if !batch.iter().all(is_valid) {
+            return false;
+        }
+        let writes = batch.iter().filter(|transfer| transfer.is_write());
+        let mut ranges: Vec<_> = writes.map(|write| (write.offset, write.len() as u64)).collect();
+        ranges.sort_unstable();
+        // Each leg picks its own order, so writes that overlap could leave them different.
+        let overlaps = ranges.windows(2).any(|pair| pair[0].0 + pair[0].1 > pair[1].0);
+        let regions: Vec<_> = ranges.iter().flat_map(|&(at, len)| self.regions(at, len)).collect();
+        if overlaps || self.mark(regions.into_iter()).is_err() {
+            return false;
+        }
+        let (good, failed) = (self.good(), self.failed);
+        [good, good.other()].into_iter().filter(|&leg| Some(leg) != failed).all(|leg| {
+            let Ok(disk) = self.leg(leg) else { return false };
+            let chosen = batch.iter_mut().filter(|transfer| leg == good || transfer.is_write());
+            let unmoved = chosen.map(|transfer| {
+                let offset = transfer.offset;
+                (transfer, offset)
+            });
+            forward(disk, unmoved.collect());
+            batch.iter().all(|transfer| transfer.result.is_ok())
+        })
+    }
+
     fn change(
         &mut self,
         offset: u64,
@@ -169,9 +222,8 @@ impl Mirror {
         operation: impl FnMut(&mut dyn Function) -> io::Result<()>,
     ) -> io::Result<()> {
         check_range(self.size(), offset, len)?;
-        let regions = offset / self.bitmap.region()..(offset + len).div_ceil(self.bitmap.region());
-        self.bitmap.mark(regions.clone())?;
-        regions.clone().for_each(|region| self.recent.set(region, true));
+        let regions = self.regions(offset, len);
+        self.mark(regions.clone())?;
         self.on_both(operation).inspect_err(|_| {
             // One leg may have taken part of it.
             self.cursor = self.cursor.min(regions.start);
@@ -180,23 +232,18 @@ impl Mirror {
         })
     }
 
-    /// Makes one region of the other leg equal to the good one's. What is equal already is not written,
-    /// so a sparse copy stays sparse.
+    /// Makes one region of the other leg equal to the good one's.
     fn repair(&mut self, region: u64) -> io::Result<()> {
-        const STEP: u64 = 256 << 10;
         let (good, start) = (self.good(), region * self.bitmap.region());
-        let len = self.bitmap.region().min(self.size() - start);
-        let (mut wanted, mut found) =
-            (vec![0; len.min(STEP) as usize], vec![0; len.min(STEP) as usize]);
-        for piece in crate::function::pieces(start, len, STEP) {
-            let (wanted, found) = (&mut wanted[..piece.len], &mut found[..piece.len]);
-            self.leg(good)?.read(wanted, piece.offset)?;
-            let other = self.leg(good.other())?;
-            if (other.read(found, piece.offset).is_err() || wanted != found)
-                && let Err(error) = other.write(wanted, piece.offset)
-            {
-                return self.fail(good.other(), error);
-            }
+        let end = (start + self.bitmap.region()).min(self.size());
+        let [Some(primary), Some(copy)] = &mut self.legs else {
+            return Err(io::ErrorKind::NotConnected.into());
+        };
+        let (source, target) = if good == Leg::Primary { (primary, copy) } else { (copy, primary) };
+        match copy::range(&mut **source, &mut **target, start, end) {
+            Ok(()) => {}
+            Err(Failure::Source(error)) => return Err(error),
+            Err(Failure::Target(error)) => return self.fail(good.other(), error),
         }
         self.pending.set(region, false);
         self.pending_count -= 1;
@@ -245,6 +292,17 @@ impl Function for Mirror {
         self.change(offset, len, |leg| leg.write_zeros(offset, len))
     }
 
+    fn discard(&mut self, offset: u64, len: u64) -> io::Result<()> {
+        self.change(offset, len, |leg| leg.discard(offset, len))
+    }
+
+    fn transfer(&mut self, batch: &mut [Transfer<'_>]) {
+        // Each request is safe to repeat, and by itself it deals with a leg that fails.
+        if batch.len() == 1 || !self.transfer_together(batch) {
+            batch.iter_mut().for_each(|transfer| transfer.run(self));
+        }
+    }
+
     fn below(&mut self) -> Option<&mut dyn Function> {
         self.leg(self.good()).ok()
     }
@@ -267,10 +325,9 @@ impl Function for Mirror {
         let locate = |leg: Leg| self.legs[leg as usize].as_ref()?.locate(offset, len);
         let place = locate(self.good())
             .filter(|place| !matches!(place, Place::Stored(extent) if extent.coded))?;
-        let mut regions =
-            offset / self.bitmap.region()..(offset + len).div_ceil(self.bitmap.region());
-        let open =
-            regions.all(|region| self.recent.contains(region) && !self.pending.contains(region));
+        let open = self
+            .regions(offset, len)
+            .all(|region| self.recent.contains(region) && !self.pending.contains(region));
         let simple = |place| match place {
             Some(Place::Stored(
                 extent @ Extent { writable: true, twin: None, coded: false, .. },
@@ -314,7 +371,10 @@ impl Function for Mirror {
                 }
             }
         }
-        Ok(if self.failed.is_some() { 0 } else { self.pending_count * self.bitmap.region() })
+        match (self.failed, self.pending_count) {
+            (None, regions @ 1..) => Ok(regions * self.bitmap.region()),
+            _ => self.leg(self.good())?.background(),
+        }
     }
 
     fn close(&mut self) -> io::Result<()> {

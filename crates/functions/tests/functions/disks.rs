@@ -1,12 +1,14 @@
 //! Disks by path: formats, claims and snapshots.
 
 use byway::Runtime;
-use byway_functions::{CreateOptions, Disk, DiskOptions, Format, Function, snapshots};
+use byway_functions::{CreateOptions, Disk, DiskOptions, Format, Function, mirroring, snapshots};
 
 use crate::qcow2::assert_qemu_reads;
 use crate::support::*;
 
 tests![
+    a_record_that_is_not_a_regular_file_is_refused,
+    a_failed_command_leaves_no_files,
     every_format_is_recorded_and_keeps_what_is_written,
     a_format_is_never_guessed_from_what_a_guest_wrote,
     snapshots_can_be_taken_listed_cloned_reverted_to_and_merged,
@@ -95,4 +97,37 @@ fn snapshots_can_be_taken_listed_cloned_reverted_to_and_merged() {
     }
     folder.sh("rm -f vm@*");
     assert_qemu_reads(&folder, "vm", &model);
+}
+
+fn a_record_that_is_not_a_regular_file_is_refused() {
+    let folder = Folder::new();
+    folder.put("disk", &[0; 512]);
+    for make in ["mkfifo", "mkdir"] {
+        folder.sh(&format!("rm -rf disk.byway; {make} disk.byway"));
+        assert_refused(
+            Disk::info(&Runtime::local(), folder.path("disk"), None),
+            "not a regular file",
+        );
+    }
+}
+
+fn a_failed_command_leaves_no_files() {
+    let folder = Folder::new();
+    folder.create("vm", Format::Qcow2, MIB);
+    snapshots::create(folder.path("vm"), "a").unwrap();
+    // No record can be saved for `new`, nor for a name that leaves no room for the suffix.
+    folder.sh("mkdir new.byway");
+    let (before, long) = (folder.listing(), "x".repeat(252));
+    for name in ["new", &long] {
+        assert!(Disk::create(folder.path(name), 512, &CreateOptions::default()).is_err());
+        assert!(snapshots::clone(folder.path("vm"), "a", folder.path(name)).is_err());
+    }
+    assert!(snapshots::create(folder.path("vm"), &long.repeat(2)).is_err());
+    let _writer = folder.open("vm", Format::Qcow2);
+    let copy = folder.path("copy");
+    assert_refused(
+        mirroring::add(&Runtime::local(), folder.path("vm"), None, copy.to_str().unwrap(), false),
+        "in use",
+    );
+    assert_eq!(folder.listing(), before);
 }

@@ -15,7 +15,10 @@ tests![
     cryptsetup_manages_our_headers,
     we_read_luks2_data_that_cryptsetup_encrypted,
     either_copy_of_a_luks2_header_suffices,
-    other_ciphers_and_detached_headers_are_refused,
+    other_ciphers_and_headers_without_data_are_refused,
+    a_detached_header_opens_its_data,
+    keyslot_priorities_and_spellings_are_cryptsetups,
+    an_absurd_iteration_count_is_refused,
     every_layout_goes_both_ways_with_dm_crypt,
 ];
 
@@ -113,7 +116,7 @@ fn either_copy_of_a_luks2_header_suffices() {
     assert_refused(folder.try_open("image", Format::Luks, false), "no intact LUKS header");
 }
 
-fn other_ciphers_and_detached_headers_are_refused() {
+fn other_ciphers_and_headers_without_data_are_refused() {
     let folder = Folder::with(&["cryptsetup"]);
     let cases = [
         ("--type luks1 -c aes-cbc-essiv:sha256 -s 256 image", "aes-cbc-essiv"),
@@ -125,6 +128,65 @@ fn other_ciphers_and_detached_headers_are_refused() {
         folder.sh(&format!("rm -f image; truncate -s 20M image data; {FORMAT} {FAST} {settings}"));
         assert_refused(folder.try_open("image", Format::Luks, true), words);
     }
+}
+
+fn a_detached_header_opens_its_data() {
+    let (folder, runtime) = (Folder::with(&["cryptsetup"]), Runtime::local());
+    let mut model = Random(8).bytes(MIB);
+    let options = DiskOptions {
+        secret: secret(Format::Luks),
+        header: Some(folder.path("header")),
+        writable: true,
+        ..DiskOptions::default()
+    };
+    let offline = "-q --disable-locks --force-offline-reencrypt --key-file key --header header";
+    folder.put("data", &model);
+    folder.sh(&format!("cryptsetup reencrypt --encrypt {offline} {FAST} data"));
+    let mut disk = Disk::open(&runtime, folder.path("data"), &options).unwrap();
+    assert!(contents(&mut disk) == model);
+    scribble(&mut disk, &mut model, 1);
+    drop(disk);
+    folder.sh(&format!("cryptsetup reencrypt --decrypt {offline} data"));
+    assert!(folder.get("data") == model);
+
+    create(&folder, "whole", true, 512);
+    folder.sh("rm header; cryptsetup luksHeaderBackup whole --header-backup-file header");
+    let before = folder.read("whole", Format::Luks);
+    folder.sh("dd if=/dev/zero of=whole bs=1M count=1 conv=notrunc");
+    assert!(contents(&mut Disk::open(&runtime, folder.path("whole"), &options).unwrap()) == before);
+}
+
+fn keyslot_priorities_and_spellings_are_cryptsetups() {
+    let folder = Folder::with(&["cryptsetup"]);
+    for settings in ["--type luks1 -c AES-xts-plain64", "-h SHA256", "-h sha-1", "-h SHA2-512"] {
+        folder.sh(&format!("rm -f image; truncate -s 17M image; {FORMAT} {FAST} {settings} image"));
+        folder.try_open("image", Format::Luks, false).expect(settings);
+    }
+    for (priority, opens) in [("ignore", false), ("prefer", true), ("normal", true)] {
+        folder.sh(&format!("cryptsetup config --key-slot 0 --priority {priority} image"));
+        assert_eq!(folder.try_open("image", Format::Luks, false).is_ok(), opens, "{priority}");
+    }
+}
+
+fn an_absurd_iteration_count_is_refused() {
+    let folder = Folder::new();
+    create(&folder, "image", true, 512);
+    let good = folder.get("image");
+    // The counts of the key's digest, and of the first keyslot.
+    for at in [164, 212] {
+        let mut image = good.clone();
+        image[at..at + 4].fill(0xff);
+        folder.put("image", &image);
+        assert_refused(folder.try_open("image", Format::Luks, false), "luksHeaderRestore");
+    }
+    let luks = LuksOptions { luks1: true, sector: 512, unlock_time: Duration::from_secs(1 << 30) };
+    let options = CreateOptions {
+        format: Format::Luks,
+        secret: secret(Format::Luks),
+        luks,
+        ..CreateOptions::default()
+    };
+    assert_refused(Disk::create(folder.path("slow"), 512, &options), "shorter");
 }
 
 /// Each disk has a pattern at its start and past sector 2^32. dm-crypt checks both, and writes another

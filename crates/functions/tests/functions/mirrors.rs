@@ -1,9 +1,10 @@
-//! Legs that fail and come back, locally and over NBD.
-
-use std::process::Child;
+//! Legs that fail and come back, and targets that change.
 
 use byway::Runtime;
-use byway_functions::{Format, Function, Leg, Mirror, mirroring, snapshots};
+use byway_functions::{
+    CreateOptions, Disk, Format, Function, Leg, Mirror, MirrorStatus, TargetFault, mirroring,
+    snapshots,
+};
 
 use crate::simulator::Machine;
 use crate::support::*;
@@ -14,7 +15,9 @@ tests![
     quiet_regions_become_clean_while_the_disk_is_open,
     the_copy_of_an_encrypted_disk_is_a_luks_image_that_follows_a_revert,
     nothing_is_overwritten_or_trusted_by_mistake,
-    an_nbd_server_can_die_and_catch_up,
+    a_target_that_has_changed_is_not_in_step,
+    a_target_belongs_to_one_disk,
+    a_growing_image_is_not_taken_for_damaged,
 ];
 
 const REGION: u64 = 16 << 10;
@@ -88,7 +91,7 @@ fn behind(folder: &Folder) -> Option<Leg> {
     mirroring::status(&Runtime::local(), folder.path("disk")).unwrap().unwrap().1.behind
 }
 
-fn resynchronise(folder: &Folder) -> std::io::Result<()> {
+pub fn resynchronise(folder: &Folder) -> std::io::Result<()> {
     mirroring::resynchronise(&Runtime::local(), folder.path("disk"), &mut |_, _| {})
 }
 
@@ -141,57 +144,83 @@ fn nothing_is_overwritten_or_trusted_by_mistake() {
     assert!(mirroring::status(&Runtime::local(), folder.path("disk")).unwrap().is_none());
 }
 
-struct Server(Child);
-
-impl Server {
-    fn start(folder: &Folder) -> Self {
-        let script =
-            "rm -f socket; exec qemu-nbd -t -e 4 -f raw -x 'my copy' -k \"$PWD/socket\" copy";
-        _ = std::fs::remove_file(folder.path("socket"));
-        let server =
-            Self(folder.command(script).stderr(std::process::Stdio::null()).spawn().unwrap());
-        let listening = (0..1000).any(|_| {
-            std::thread::sleep(std::time::Duration::from_millis(10));
-            std::os::unix::net::UnixStream::connect(folder.path("socket")).is_ok()
-        });
-        assert!(listening);
-        server
-    }
+pub fn status(folder: &Folder, disk: &str) -> MirrorStatus {
+    mirroring::check(&Runtime::local(), folder.path(disk)).unwrap().unwrap().1
 }
 
-impl Drop for Server {
-    fn drop(&mut self) {
-        _ = self.0.kill().and_then(|()| self.0.wait());
+fn a_target_that_has_changed_is_not_in_step() {
+    let folder = Folder::new();
+    let model = Random(1).bytes(9 * MIB);
+    folder.put("disk", &model);
+    add(&folder, "copy", false).and_then(|()| resynchronise(&folder)).unwrap();
+    let changes = [
+        ("mv copy away", TargetFault::Missing, "mv away copy"),
+        ("truncate -s 10M copy", TargetFault::Resized, "truncate -s 9M copy"),
+        ("truncate -s 1M copy", TargetFault::Resized, "truncate -s 9M copy"),
+    ];
+    for (change, fault, undo) in changes {
+        assert!(!status(&folder, "disk").is_degraded());
+        folder.sh(change);
+        assert_eq!(status(&folder, "disk").fault, Some(fault));
+        assert_refused(resynchronise(&folder), "degraded");
+        folder.sh(undo);
+        assert!(status(&folder, "disk").is_degraded());
+        resynchronise(&folder).unwrap();
+        assert!(folder.get("copy") == model);
     }
+    folder.sh("truncate -s 8M disk");
+    assert_eq!(status(&folder, "disk").fault, Some(TargetFault::DiskResized));
 }
 
-fn an_nbd_server_can_die_and_catch_up() {
-    let folder = Folder::with(&["qemu-nbd"]);
-    let mut model = vec![0; 10 * MIB];
-    folder.create("disk", Format::Qcow2, model.len());
-    folder.put("copy", &model);
-    scribble(&mut folder.open("disk", Format::Qcow2), &mut model, 0);
-    let server = Server::start(&folder);
-    let add = |export| {
-        let uri = format!("nbd+unix:///{export}?socket={}", folder.path("socket").display());
-        mirroring::add(&Runtime::local(), folder.path("disk"), None, &uri, false)
+fn a_target_belongs_to_one_disk() {
+    let (folder, runtime) = (Folder::new(), Runtime::local());
+    folder.sh("mkdir far");
+    for name in ["disk", "near", "far/other"] {
+        folder.create(name, Format::Raw, MIB);
+    }
+    add(&folder, "copy", false).and_then(|()| resynchronise(&folder)).unwrap();
+    folder.sh("ln -s copy link");
+    let add_other = |disk| {
+        mirroring::add(
+            &runtime,
+            folder.path(disk),
+            None,
+            folder.path("link").to_str().unwrap(),
+            true,
+        )
     };
-    assert_refused(add("other"), "export");
-    add("my%20copy").unwrap();
-    resynchronise(&folder).unwrap();
+    assert_refused(add_other("near"), "is mirrored there");
+    assert_refused(add_other("far/other"), "is mirrored there");
+    assert_refused(folder.try_open("copy", Format::Raw, true), "is the mirror of");
 
-    let mut disk = folder.open("disk", Format::Qcow2);
-    scribble(&mut disk, &mut model, 1);
-    assert!(folder.get("copy") == model);
-    drop(server);
-    scribble(&mut disk, &mut model, 2);
+    // Release 0.1.0 let two disks have one target.
+    folder.sh("sed 's|/disk\"|/near\"|' disk.byway > near.byway; cp disk.byway-bitmap near.byway-bitmap; echo near | dd of=copy conv=notrunc");
+    assert_eq!(status(&folder, "disk").fault, Some(TargetFault::Shared));
+    mirroring::remove(folder.path("near")).unwrap();
     assert_eq!(behind(&folder), Some(Leg::Copy));
-    assert!(contents(&mut disk) == model);
-    drop(disk);
-    assert_refused(resynchronise(&folder), "degraded");
-
-    let _server = Server::start(&folder);
     resynchronise(&folder).unwrap();
-    assert!(folder.get("copy") == model);
-    assert_eq!(behind(&folder), None);
+    assert!(folder.get("copy") == [0; MIB]);
+    mirroring::remove(folder.path("disk")).unwrap();
+    add_other("far/other").unwrap();
+}
+
+fn a_growing_image_is_not_taken_for_damaged() {
+    let (folder, runtime) = (Folder::new(), Runtime::local());
+    let options = CreateOptions { format: Format::Qcow2, cluster: 512, ..CreateOptions::default() };
+    Disk::create(folder.path("disk"), 64 * MIB as u64, &options).unwrap();
+    let mut disk = folder.open("disk", Format::Qcow2);
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(move || {
+            for offset in (0..disk.size()).step_by(32 << 10) {
+                disk.write(&[1; 4096], offset).and_then(|()| disk.commit()).unwrap();
+            }
+            disk
+        });
+        // This is refused just after the image has been read.
+        while !writer.is_finished() {
+            assert_refused(add(&folder, "disk", false), "own files");
+            Disk::info(&runtime, folder.path("disk"), None).unwrap();
+        }
+        writer.join().unwrap();
+    });
 }

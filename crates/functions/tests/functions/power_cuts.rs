@@ -3,16 +3,20 @@
 use std::io;
 
 use byway_functions::{
-    Backing, Crypt, Data, Function, Layout, Mirror, Place, Qcow2, Secret, Transfer, VolumeKey,
+    Backing, BackingFormat, Crypt, Data, Function, Layout, Mirror, Place, Qcow2, Secret, Transfer,
+    VolumeKey,
 };
 use proptest::prelude::*;
 
+use crate::qcow2::{ENCRYPTED, assert_changes_are_marked, create_encrypted};
 use crate::simulator::Machine;
 use crate::support::*;
 
 tests![
     flushed_writes_survive_snapshots_stay_and_legs_agree,
     qemu_finds_no_corruption_after_a_power_cut,
+    qemus_images_keep_their_snapshots_and_bitmaps_through_power_cuts,
+    a_resize_leaves_one_size_or_the_other,
 ];
 
 const SECTORS: usize = 400;
@@ -28,14 +32,26 @@ struct Shape {
     backed: bool,
     mirrored: bool,
     encrypted: bool,
+    /// An image that QEMU made, to use instead of a new one.
+    theirs: Option<&'static [u8]>,
+}
+
+const BACKED: Shape =
+    Shape { cluster: Some(512), backed: true, mirrored: false, encrypted: false, theirs: None };
+
+fn key() -> Secret {
+    Secret::new(Random(2).bytes(64))
 }
 
 impl Shape {
     fn machine(self, base: &[u8]) -> Machine {
         let raw = if self.cluster.is_some() { 0 } else { SIZE };
-        let machine = Machine::with(vec![vec![0; raw], base.to_vec(), vec![0; SIZE], Vec::new()]);
-        if let Some(cluster) = self.cluster {
-            let backing = self.backed.then(|| Backing { path: "base".into(), qcow2: false });
+        let image = self.theirs.map_or(vec![0; raw], <[u8]>::to_vec);
+        let machine = Machine::with(vec![image, base.to_vec(), vec![0; SIZE], Vec::new()]);
+        if let Some(cluster) = self.cluster.filter(|_| self.theirs.is_none()) {
+            let backing = self
+                .backed
+                .then(|| Backing { path: "base".into(), format: Some(BackingFormat::Raw) });
             Qcow2::create(&mut *machine.disk(IMAGE), SIZE as u64, cluster, backing.as_ref())
                 .unwrap();
         }
@@ -46,7 +62,10 @@ impl Shape {
     fn image(self, machine: &Machine) -> io::Result<Box<dyn Function>> {
         Ok(match self.cluster {
             Some(_) => {
-                Box::new(Qcow2::open(machine.disk(IMAGE), true, |_| Ok(machine.disk(BASE)))?)
+                let image = Qcow2::open(machine.disk(IMAGE), true, |_| Ok(machine.disk(BASE)))?;
+                // Any key will do for an image that has no data yet.
+                let is_locked = Qcow2::describe(&mut *machine.disk(IMAGE))?.encrypted;
+                Box::new(if is_locked { image.unlock(&key())? } else { image })
             }
             None => machine.disk(IMAGE),
         })
@@ -58,10 +77,8 @@ impl Shape {
             disk = Box::new(Mirror::open(disk, Ok(machine.disk(COPY)), machine.disk(BITMAP))?);
         }
         if self.encrypted {
-            disk = Box::new(Crypt::new(
-                disk,
-                &VolumeKey { key: Secret::new(Random(2).bytes(64)), layout: Layout::default() },
-            )?);
+            disk =
+                Box::new(Crypt::new(disk, &VolumeKey { key: key(), layout: Layout::default() })?);
         }
         Ok(disk)
     }
@@ -136,7 +153,13 @@ fn work(shape: Shape, machine: &Machine, model: &mut Model, random: &mut Random)
         match random.below(16) {
             0 => disk.flush().map(|()| model.flush())?,
             1 | 2 => disk.commit().map(|()| model.commit())?,
-            3 => disk.checkpoint()?,
+            3 => disk.checkpoint().map(|()| _ = disk.withdraws())?,
+            12 => {
+                // Long enough to hold whole clusters.
+                let len = (SIZE - offset as usize).min(count * 4096);
+                model.write(sector, &vec![0; len]);
+                disk.discard(offset, len as u64)?;
+            }
             4 => (0..count).try_for_each(|_| disk.background().map(drop))?,
             5 => {
                 disk.close()?;
@@ -234,6 +257,7 @@ fn shapes() -> impl Strategy<Value = Shape> {
         backed,
         mirrored,
         encrypted,
+        theirs: None,
     })
 }
 
@@ -245,7 +269,7 @@ fn qemu_finds_no_corruption_after_a_power_cut() {
     let folder = Folder::with(&["qemu-img"]);
     folder.put("base", &[0; SIZE]);
     for seed in 0..12 {
-        let shape = Shape { cluster: Some(512), backed: true, mirrored: false, encrypted: false };
+        let shape = Shape { cluster: Some(if seed % 3 == 0 { 32768 } else { 512 }), ..BACKED };
         survive(shape, seed, |machine| {
             folder.put("image", &machine.lock().media[IMAGE].cached);
             // Status 3 means leaked clusters and nothing worse. Opening the image gives them back.
@@ -254,4 +278,68 @@ fn qemu_finds_no_corruption_after_a_power_cut() {
             folder.sh("qemu-img check -f qcow2 image");
         });
     }
+}
+
+fn qemus_images_keep_their_snapshots_and_bitmaps_through_power_cuts() {
+    let folder = Folder::with(&["qemu-img", "qemu-io"]);
+    let snapshots = "qemu-io -c 'write -P 1 3k 90k' image; qemu-img snapshot -c a image;
+        qemu-io -c 'write -P 2 70k 70k' -c 'write -c -P 3 160k 16k' image; qemu-img snapshot -c b image";
+    let bitmap = "qemu-img bitmap --add -g 512 image changes";
+    let cases = [
+        ("cluster_size=512,refcount_bits=64", snapshots),
+        ("cluster_size=1k,refcount_bits=8", snapshots),
+        ("cluster_size=16k,extended_l2=on,compression_type=zstd,refcount_bits=2", snapshots),
+        ("cluster_size=4k,compat=0.10", snapshots),
+        ("cluster_size=512,refcount_bits=1", bitmap),
+        ("cluster_size=16k,extended_l2=on", bitmap),
+        ("cluster_size=32k,extended_l2=on,preallocation=metadata", ":"),
+    ];
+    for (seed, (options, script)) in (0..).zip(cases) {
+        folder.put("base", &Random(seed).bytes(SIZE - 3000));
+        folder.sh(&format!("rm -f image*; qemu-img create -f qcow2 -o {options} -b base -F raw image {SIZE}; {script}"));
+        folder.sh("qemu-img convert -O raw image before");
+        let frozen = || {
+            folder.sh(
+                "for name in a b; do qemu-img convert -l $name -O raw image flat; cksum flat; done",
+            )
+        };
+        let before = (script == snapshots).then(frozen);
+        let shape = Shape { theirs: Some(folder.get("image").leak()), ..BACKED };
+        survive(shape, seed, |machine| {
+            folder.put("image", &machine.lock().media[IMAGE].cached);
+            folder.sh("qemu-img check -f qcow2 image || [ $? = 3 ]");
+            assert!(before.as_ref().is_none_or(|before| *before == frozen()), "{options}");
+            if script == bitmap {
+                assert_changes_are_marked(&folder, &folder.get("before"));
+            }
+            drop(folder.open("image", byway_functions::Format::Qcow2));
+            folder.sh("qemu-img check -f qcow2 image");
+        });
+        (100..112).for_each(|more| survive(shape, more + seed * 12, |_| {}));
+    }
+    create_encrypted(&folder);
+    folder.sh(&format!(
+        "qemu-img resize --shrink {ENCRYPTED} {SIZE}; qemu-img rebase -u -b base -F raw {ENCRYPTED}"
+    ));
+    let shape = Shape { theirs: Some(folder.get("image").leak()), ..BACKED };
+    (0..6).for_each(|seed| survive(shape, seed, |_| {}));
+}
+
+fn a_resize_leaves_one_size_or_the_other() {
+    check(150, (0..40u32, any::<bool>(), any::<u64>()), |(operations, grows, seed)| {
+        let (mut random, machine) = (Random(seed), BACKED.machine(&[9; 3 * SIZE]));
+        let mut disk = BACKED.open(&machine).unwrap();
+        let mut model = contents(&mut *disk);
+        scribble(&mut *disk, &mut model, seed);
+        disk.flush().unwrap();
+        let size = if grows { 20 * SIZE } else { SIZE / 3 / 512 * 512 };
+        machine.lock().operations_left = Some(operations);
+        let is_done = disk.resize(size as u64).is_ok();
+        machine.lock().operations_left = None;
+        machine.cut_power(&mut random);
+        let found = contents(&mut *BACKED.open(&machine).unwrap());
+        assert!(found.len() == size || (found.len() == SIZE && !is_done));
+        model.resize(found.len(), 0);
+        assert!(found == model);
+    });
 }

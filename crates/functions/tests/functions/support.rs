@@ -128,6 +128,25 @@ impl Folder {
         text
     }
 
+    /// Starts a server that listens on the UNIX socket `socket`, and makes `ready` once it does.
+    pub fn server(&self, script: &str) -> Server {
+        self.sh("rm -f socket ready");
+        let server =
+            Server(self.command(&format!("exec {script}")).stderr(Stdio::null()).spawn().unwrap());
+        self.sh("for _ in $(seq 3000); do [ -s ready ] && exit; sleep 0.01; done; false");
+        server
+    }
+
+    /// The names in the folder, hidden ones too.
+    pub fn listing(&self) -> String {
+        self.sh("ls -A")
+    }
+
+    /// The space that a file takes.
+    pub fn allocated(&self, name: &str) -> usize {
+        std::os::unix::fs::MetadataExt::blocks(&self.path(name).metadata().unwrap()) as usize * 512
+    }
+
     pub fn create(&self, name: &str, format: Format, size: usize) {
         let luks = LuksOptions { unlock_time: Duration::ZERO, ..LuksOptions::default() };
         let options =
@@ -136,8 +155,12 @@ impl Folder {
     }
 
     pub fn try_open(&self, name: &str, format: Format, writable: bool) -> std::io::Result<Disk> {
-        let options =
-            DiskOptions { format: Some(format), secret: secret(format), writable, plain: None };
+        let options = DiskOptions {
+            format: Some(format),
+            secret: secret(format),
+            writable,
+            ..DiskOptions::default()
+        };
         Disk::open(&Runtime::local(), self.path(name), &options)
     }
 
@@ -149,6 +172,14 @@ impl Folder {
     #[track_caller]
     pub fn read(&self, name: &str, format: Format) -> Vec<u8> {
         contents(&mut self.try_open(name, format, false).unwrap())
+    }
+}
+
+pub struct Server(pub std::process::Child);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 
