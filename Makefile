@@ -38,7 +38,7 @@ bench: build
 	$(SUDO) env SPDK_DIR='$(SPDK_DIR)' $(TARGET)/release/byway bench
 
 build: demo-packages
-	$(CARGO) build --release -p byway-cli $(FEATURES)
+	$(CARGO) build --release -p byway-cli -p byway-c-api $(FEATURES)
 
 test: test-packages $(TARGET)/tmp/bin/fsx
 	$(CARGO) test --workspace --no-fail-fast $(FEATURES) $(RUNNER)

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use byway_benches::{Lab, Meter, Options, Skip, Suite, child, interrupt};
+use byway_benches::{Lab, Meter, Options, Skip, Suite, child};
+use byway_volume::interrupt;
 use criterion::{Criterion, SamplingMode};
 
 fn main() -> anyhow::Result<()> {

@@ -43,7 +43,7 @@ pub mod wiredtiger;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use byway_volume::interrupt;
+use byway_volume::interrupt;
 pub use cell::{Cell, Entry, Role};
 pub use groups::random::against_kernel;
 pub use lab::{Lab, Skip};

@@ -127,14 +127,6 @@ impl Site {
         require_room("space for the baseline", bytes + bytes / 16, free_space(&self.plain_dir)?)
     }
 
-    /// Opens a file for reading and writing, and fails unless it takes the direct route.
-    pub fn open(&self, path: &Path) -> Result<byway::File> {
-        let file = self.runtime.options().read(true).write(true).open(path)?;
-        let route = file.route();
-        ensure!(route.is_direct(), "{path:?} is not direct: {route}");
-        Ok(file)
-    }
-
     /// The daemon's resident memory and page tables in bytes, without what it shares: the medium
     /// and the clients' buffers.
     pub fn daemon_memory(&self) -> Result<u64> {

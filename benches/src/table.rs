@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-pub use byway_units::{digits, rate, time};
+pub(crate) use byway_units::{digits, rate, time};
 
 use crate::{Figure, Machine, Outcome, Results, Role, Row, median};
 

@@ -13,6 +13,7 @@ use rustix::process::Uid;
 
 use crate::credentials::Credentials;
 use crate::daemon::Shared;
+use crate::served::ServedDir;
 use crate::{Members, holders};
 
 /// Who is asking.
@@ -67,8 +68,10 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
     let (mut tenants, mut by_client, mut by_file) = (Vec::new(), HashMap::new(), HashMap::new());
     for tenant in shared.tenants.all().iter().filter(|it| viewer.sees(&it.config.members, None)) {
         let (config, totals) = (&tenant.config, tenant.ledger.lock().totals());
-        let (name, weight) = (config.name.clone(), config.weight.get());
-        tenants.push(TenantStatus { name, weight, traffic: totals.all });
+        let mut status = TenantStatus::default();
+        (status.name, status.weight) = (config.name.clone(), config.weight.get());
+        status.traffic = totals.all;
+        tenants.push(status);
         by_client.extend(totals.clients);
         for (inode, traffic) in totals.files {
             *by_file.entry(inode).or_insert_with(Traffic::default) += &traffic;
@@ -88,18 +91,16 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
         if !(controllers.is_empty() && opens.is_empty())
             && viewer.sees(&session.tenant.config.members, Some(session.credentials.uid))
         {
-            clients.push(ClientStatus {
-                id: session.pasid.0,
-                tenant: session.tenant.config.name.clone(),
-                traffic: by_client.remove(&session.pasid.0).unwrap_or_default(),
-                pid: session.credentials.pid as u32,
-                uid: session.credentials.uid.as_raw(),
-                queues: controllers.iter().map(|client| client.queues()).sum(),
-                dma_bytes: controllers.iter().map(|client| client.dma_bytes()).sum(),
-                files: opens.len() as u64,
-                direct_ops: ops.direct,
-                kernel_ops: ops.relayed,
-            });
+            let mut status = ClientStatus::default();
+            (status.id, status.tenant) = (session.pasid.0, session.tenant.config.name.clone());
+            (status.pid, status.uid) =
+                (session.credentials.pid as u32, session.credentials.uid.as_raw());
+            status.queues = controllers.iter().map(|client| client.queues()).sum();
+            status.dma_bytes = controllers.iter().map(|client| client.dma_bytes()).sum();
+            status.files = opens.len() as u64;
+            (status.direct_ops, status.kernel_ops) = (ops.direct, ops.relayed);
+            status.traffic = by_client.remove(&session.pasid.0).unwrap_or_default();
+            clients.push(status);
             if !matches!(viewer, Viewer::Anonymous) {
                 files.extend(opens.into_iter().map(|file| (file.inode, file)));
             }
@@ -114,21 +115,21 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
         file.traffic = by_file.remove(inode).unwrap_or_default();
     }
     holders::name(&shared.pool, files.iter_mut().map(|(inode, file)| (*inode, &mut file.route)));
-    let volumes = shared.dirs.iter().map(|dir| VolumeStatus {
-        dir: dir.path.to_string_lossy().into(),
-        file_system: dir.volume.file_system.clone(),
-        medium: dir.volume.medium.as_deref().unwrap_or("none").into(),
-        guarded: dir.volume.guard.is_some(),
-        paused: dir.volume.is_paused(),
-        unsupported: dir.volume.medium.as_ref().err().map(ToString::to_string),
-    });
-    Status {
-        direct_ops: total.direct,
-        kernel_ops: total.relayed,
-        pid: std::process::id(),
-        volumes: volumes.collect(),
-        tenants,
-        clients,
-        files: files.into_iter().map(|(_, file)| file).collect(),
-    }
+    let mut status = Status::default();
+    (status.direct_ops, status.kernel_ops) = (total.direct, total.relayed);
+    status.pid = std::process::id();
+    status.volumes = shared.dirs.iter().map(volume_status).collect();
+    (status.tenants, status.clients) = (tenants, clients);
+    status.files = files.into_iter().map(|(_, file)| file).collect();
+    status
+}
+
+fn volume_status(ServedDir { path, volume, .. }: &ServedDir) -> VolumeStatus {
+    let mut status = VolumeStatus::default();
+    status.dir = path.to_string_lossy().into();
+    status.file_system = volume.file_system.clone();
+    status.medium = volume.medium.as_deref().unwrap_or("none").into();
+    (status.guarded, status.paused) = (volume.guard.is_some(), volume.is_paused());
+    status.unsupported = volume.medium.as_ref().err().map(ToString::to_string);
+    status
 }

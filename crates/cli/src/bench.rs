@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use byway_benches::{MIB, Machine, Options, Suite, interrupt, report, table};
+use byway_benches::{MIB, Machine, Options, Suite, report, table};
+use byway_volume::interrupt;
 use indicatif::ProgressBar;
 
 use crate::{size, time};

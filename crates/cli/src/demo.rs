@@ -12,7 +12,8 @@ use byway_benches::child::{self, Child, Role};
 use byway_benches::data::{self, Dataset, Shape};
 use byway_benches::load::{Load, blocking};
 use byway_benches::{Backing, Cell, KIB, MIB, Options, Site};
-use byway_benches::{against_kernel, interrupt, measure, size_name, table};
+use byway_benches::{against_kernel, measure, size_name, table};
+use byway_volume::interrupt;
 use rustix::process::{Gid, Uid};
 
 /// The role of the two processes.

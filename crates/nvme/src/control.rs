@@ -113,6 +113,7 @@ pub struct ServedVolume {
 
 /// The daemon's state. Only root, on the main socket, sees other tenants' clients and files.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Status {
     /// Commands that the device has served from the medium since the daemon started.
     pub direct_ops: u64,
@@ -131,7 +132,8 @@ pub struct Status {
 }
 
 /// A served folder.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct VolumeStatus {
     /// The folder.
     pub dir: String,
@@ -148,7 +150,8 @@ pub struct VolumeStatus {
 }
 
 /// A user, or the clients of a socket of their own.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct TenantStatus {
     /// Its configured name, or else `uid:N` or its socket's path.
     pub name: String,
@@ -159,7 +162,8 @@ pub struct TenantStatus {
 }
 
 /// A connected client.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct ClientStatus {
     /// A number that no other connection to this daemon has had.
     pub id: u64,
@@ -184,7 +188,8 @@ pub struct ClientStatus {
 }
 
 /// A file that some client has open.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct FileStatus {
     /// Its present name.
     pub path: String,

@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize, Serializer};
 use crate::Cause;
 
 /// How a file's reads and writes reach its blocks.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Route {
     /// Through the device, with no system call.
+    #[default]
     Direct,
     /// Through the file system: local or relayed, as [`Reason::is_relayed`] says.
     Kernel(Reason),

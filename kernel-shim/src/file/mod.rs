@@ -303,15 +303,11 @@ impl OwnedFile {
         let summary = self.summary.lock();
         let Summary { fd, opens, route } = summary.as_ref()?;
         let path = std::fs::read_link(proc_path(fd.as_fd())).unwrap_or_default();
-        Some(FileStatus {
-            path: path.to_string_lossy().into(),
-            route: route.clone(),
-            opens: *opens,
-            extents: count as u64,
-            table_bytes: bytes as u64,
-            device: self.inode.device,
-            inode: self.inode.number,
-            traffic: Default::default(),
-        })
+        let mut status = FileStatus::default();
+        status.path = path.to_string_lossy().into();
+        (status.route, status.opens) = (route.clone(), *opens);
+        (status.extents, status.table_bytes) = (count as u64, bytes as u64);
+        (status.device, status.inode) = (self.inode.device, self.inode.number);
+        Some(status)
     }
 }

@@ -54,8 +54,10 @@ impl File {
         let is_locked = info.is_ok_and(|info| info.contains("\nlock:"));
         let (flags, position) = (rustix::fs::fcntl_getfl(&file)?, file.stream_position());
         let (file, state) = ((file, flags), (position.unwrap_or(0), is_locked));
-        OwnedBinding::new(&runtime.client, file, state, runtime.preference())
-            .map(Self::from_binding)
+        let binding = OwnedBinding::new(&runtime.client, file, state, runtime.preference())?;
+        // From here on the position is ours, and a duplicate that moves the kernel's does no harm.
+        binding.is_movable();
+        Ok(Self::from_binding(binding))
     }
 
     /// Takes a file that has just been opened with `flags`.

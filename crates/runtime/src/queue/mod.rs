@@ -21,7 +21,7 @@ use crate::{File, Runtime};
 /// How long a queue that the daemon has turned down does without.
 const REJOIN_AFTER: Duration = Duration::from_secs(2);
 /// How long polls may find nothing before one checks that the daemon is still there.
-const SILENCE: Duration = Duration::from_millis(5);
+const DAEMON_CHECK: Duration = Duration::from_millis(5);
 
 /// The end of one slot's operation.
 #[derive(Debug)]
@@ -96,11 +96,11 @@ pub struct Queue {
     buffers: Buffers,
     slots: Box<[Slot]>,
     /// The slots that hold a file.
-    holding: Vec<usize>,
+    slots_with_files: Vec<usize>,
     finished: VecDeque<Completion>,
     in_flight: usize,
     /// Polls in a row that found nothing, and when they were last timed.
-    silence: (u32, Option<Instant>),
+    empty_polls: (u32, Option<Instant>),
     /// The session that last turned it down, and when.
     refused: Option<(u32, Instant)>,
     owner: Owner,
@@ -129,10 +129,10 @@ impl Queue {
             channel: None,
             buffers: Buffers::new(depth, buffer_len)?,
             slots: (0..depth).map(|_| Slot::default()).collect(),
-            holding: Vec::with_capacity(depth),
+            slots_with_files: Vec::with_capacity(depth),
             finished: VecDeque::with_capacity(depth),
             in_flight: 0,
-            silence: (0, None),
+            empty_polls: (0, None),
             refused: None,
             owner: Owner::this_process(),
             _runtime: runtime.clone(),
@@ -165,7 +165,7 @@ impl Queue {
     #[inline]
     #[track_caller]
     pub fn buffer_mut(&mut self, slot: usize) -> &mut [u8] {
-        self.notice_fork();
+        self.check_fork();
         self.buffers.get_mut(slot)
     }
 
@@ -191,7 +191,7 @@ impl Queue {
     /// completion does this too.
     #[inline]
     pub fn submit(&mut self) {
-        self.notice_fork();
+        self.check_fork();
         if let Some(channel) = &mut self.channel {
             channel.submit();
         }
@@ -202,7 +202,7 @@ impl Queue {
     pub fn poll(&mut self) -> Option<Completion> {
         self.take_ready().or_else(|| {
             self.submit();
-            self.notice_silence();
+            self.check_daemon();
             None
         })
     }
@@ -231,7 +231,7 @@ impl Queue {
         offset: u64,
         len: usize,
     ) -> io::Result<()> {
-        self.notice_fork();
+        self.check_fork();
         let buffer_len = self.buffers.buffer_len();
         let Some(slot) = self.slots.get_mut(index).filter(|slot| !slot.busy && len <= buffer_len)
         else {
@@ -243,7 +243,7 @@ impl Queue {
         if !slot.file.as_ref().is_some_and(|held| held.is_same(file))
             && slot.file.replace(file.share()).is_none()
         {
-            self.holding.push(index);
+            self.slots_with_files.push(index);
         }
         self.in_flight += 1;
         let (binding, plain) = (file.binding(), !matches!(op, Op::Write) || file.writes_plainly());
@@ -251,7 +251,7 @@ impl Queue {
             (Some(channel), Some(key)) if channel.session.serial == key.serial() => {
                 Some(key.handle())
             }
-            _ => self.follow(file),
+            _ => self.join_session_of(file),
         };
         if let (Some(channel), Some(handle), true) = (&mut self.channel, handle, plain) {
             let operation = Operation { kind: op.kind(), offset, len, depth: self.in_flight };
@@ -278,7 +278,7 @@ impl Queue {
 
     /// The file's handle on this queue's session, which changes to the file's if ours has ended.
     #[inline(never)]
-    fn follow(&mut self, file: &File) -> Option<Handle> {
+    fn join_session_of(&mut self, file: &File) -> Option<Handle> {
         let binding = file.binding();
         binding.ask_for_direct();
         let window =
@@ -323,7 +323,7 @@ impl Queue {
 
     #[inline(always)]
     fn take_ready(&mut self) -> Option<Completion> {
-        self.notice_fork();
+        self.check_fork();
         if let Some(completion) = self.finished.pop_front() {
             return Some(self.release(completion));
         }
@@ -362,9 +362,9 @@ impl Queue {
     fn release(&mut self, completion: Completion) -> Completion {
         self.slots[completion.slot].busy = false;
         self.in_flight -= 1;
-        self.silence = (0, None);
+        self.empty_polls = (0, None);
         if self.in_flight == 0 {
-            self.holding.drain(..).for_each(|index| self.slots[index].file = None);
+            self.slots_with_files.drain(..).for_each(|index| self.slots[index].file = None);
         }
         completion
     }
@@ -388,12 +388,12 @@ impl Queue {
     }
 
     #[inline]
-    fn notice_silence(&mut self) {
-        self.silence.0 += 1;
-        if self.in_flight > 0 && self.silence.0.is_multiple_of(16) {
+    fn check_daemon(&mut self) {
+        self.empty_polls.0 += 1;
+        if self.in_flight > 0 && self.empty_polls.0.is_multiple_of(16) {
             let now = Instant::now();
-            if now - *self.silence.1.get_or_insert(now) > SILENCE {
-                self.silence = (0, None);
+            if now - *self.empty_polls.1.get_or_insert(now) > DAEMON_CHECK {
+                self.empty_polls = (0, None);
                 if self.channel.as_ref().is_some_and(|channel| channel.session.has_closed()) {
                     self.leave_session();
                 }
@@ -404,14 +404,14 @@ impl Queue {
     /// A forked child has a private copy of the buffers, and needs some that it can share.
     /// What was in flight is its parent's.
     #[inline]
-    fn notice_fork(&mut self) {
+    fn check_fork(&mut self) {
         if !self.owner.is_this_process() {
-            self.part_from_parent();
+            self.reset_after_fork();
         }
     }
 
     #[cold]
-    fn part_from_parent(&mut self) {
+    fn reset_after_fork(&mut self) {
         let cancelled = self
             .buffers
             .lent_slots()

@@ -15,14 +15,14 @@ const MAX_CHUNK: usize = 2 << 20;
 
 type Task<T> = Pin<Box<dyn Future<Output = io::Result<T>> + Send>>;
 
-enum Busy {
+enum InProgress {
     Read(Task<Vec<u8>>),
     Write(JoinHandle<io::Result<()>>),
     Seek(Task<u64>),
 }
 
 /// A write that has been acknowledged. It is made even if the runtime shuts down first.
-struct Promise {
+struct AcknowledgedWrite {
     file: Shared,
     data: Vec<u8>,
     offset: Option<u64>,
@@ -30,11 +30,13 @@ struct Promise {
     rewind: i64,
 }
 
-impl Promise {
-    async fn keep(mut self, offset: u64) -> io::Result<()> {
+impl AcknowledgedWrite {
+    async fn write(mut self, offset: u64) -> io::Result<()> {
         let result = self.file.write_all_at(&self.data, offset).await;
         match result {
-            Err(error) if error.get_ref().is_some_and(|it| it.is::<JoinError>()) => self.keep_now(),
+            Err(error) if error.get_ref().is_some_and(|it| it.is::<JoinError>()) => {
+                self.write_blocking()
+            }
             result => {
                 self.data.clear();
                 result
@@ -42,7 +44,7 @@ impl Promise {
         }
     }
 
-    fn keep_now(&mut self) -> io::Result<()> {
+    fn write_blocking(&mut self) -> io::Result<()> {
         let (mut file, data) = (self.file.blocking(), std::mem::take(&mut self.data));
         if let rewind @ 1.. = std::mem::take(&mut self.rewind) {
             file.seek(SeekFrom::Current(-rewind))?;
@@ -54,10 +56,10 @@ impl Promise {
     }
 }
 
-impl Drop for Promise {
+impl Drop for AcknowledgedWrite {
     fn drop(&mut self) {
         // No one is left to hear of an error.
-        let _ = self.keep_now();
+        let _ = self.write_blocking();
     }
 }
 
@@ -67,7 +69,7 @@ pub struct Stream {
     /// Where the next byte from the file is. `None` if only the blocking file can know, because it
     /// appends or may not be a regular file.
     position: Option<u64>,
-    busy: Option<Busy>,
+    in_progress: Option<InProgress>,
     /// Bytes that were read for a caller that has since offered less room, or none.
     unread: io::Cursor<Vec<u8>>,
     /// The failure of an acknowledged write, until it is reported.
@@ -81,8 +83,8 @@ impl Stream {
         let mut blocking = file.blocking();
         let is_positional = blocking.binding().is_movable() && blocking.writes_plainly();
         let position = is_positional.then(|| blocking.stream_position().ok()).flatten();
-        let (busy, unread, failure, sought) = Default::default();
-        Self { file, position, busy, unread, failure, sought }
+        let (in_progress, unread, failure, sought) = Default::default();
+        Self { file, position, in_progress, unread, failure, sought }
     }
 
     /// Forgets the unread bytes, and returns how far the blocking file must step back for them.
@@ -99,25 +101,25 @@ impl Stream {
     /// Finishes the running operation. Only a read's error is returned; others are kept.
     fn poll_idle(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let mut result = Ok(());
-        match &mut self.busy {
+        match &mut self.in_progress {
             None => {}
-            Some(Busy::Read(read)) => {
+            Some(InProgress::Read(read)) => {
                 result = ready!(read.as_mut().poll(cx)).map(|bytes| {
                     self.position = self.position.map(|at| at + bytes.len() as u64);
                     self.unread = io::Cursor::new(bytes);
                 });
             }
-            Some(Busy::Write(write)) => {
+            Some(InProgress::Write(write)) => {
                 let written = ready!(Pin::new(write).poll(cx)).map_err(io::Error::other);
                 self.failure = written.flatten().err();
             }
-            Some(Busy::Seek(seek)) => {
+            Some(InProgress::Seek(seek)) => {
                 let sought = ready!(seek.as_mut().poll(cx));
                 self.position = self.position.map(|at| *sought.as_ref().unwrap_or(&at));
                 self.sought = Some(sought);
             }
         }
-        self.busy = None;
+        self.in_progress = None;
         Poll::Ready(result)
     }
 
@@ -127,7 +129,7 @@ impl Stream {
     }
 
     pub fn is_writing(&self) -> bool {
-        matches!(self.busy, Some(Busy::Write(_)))
+        matches!(self.in_progress, Some(InProgress::Write(_)))
     }
 
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -135,13 +137,13 @@ impl Stream {
     }
 
     pub fn poll_read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf) -> Poll<io::Result<()>> {
-        if !matches!(self.busy, Some(Busy::Read(_))) {
+        if !matches!(self.in_progress, Some(InProgress::Read(_))) {
             ready!(self.poll_idle(cx))?;
             let has_unread = self.unread.position() < self.unread.get_ref().len() as u64;
             if !has_unread && buf.remaining() > 0 {
                 let mut bytes = vec![0; buf.remaining().min(MAX_CHUNK)];
                 let (file, position) = (self.file.clone(), self.position);
-                self.busy = Some(Busy::Read(Box::pin(async move {
+                self.in_progress = Some(InProgress::Read(Box::pin(async move {
                     let len;
                     (len, bytes) = match position {
                         Some(offset) => (file.read_at(&mut bytes, offset).await?, bytes),
@@ -167,23 +169,25 @@ impl Stream {
         let _ = ready!(self.poll_idle(cx));
         let (rewind, len) = (self.discard_unread(), data.len().min(MAX_CHUNK));
         let (file, offset) = (self.file.clone(), self.position);
-        let mut promise = Promise { file, data: data[..len].to_vec(), offset, rewind };
+        let mut acknowledged =
+            AcknowledgedWrite { file, data: data[..len].to_vec(), offset, rewind };
         let task = match offset.filter(|_| self.file.engine().is_some()) {
             Some(offset) => {
-                let mut write = Box::pin(promise.keep(offset));
+                let mut write = Box::pin(acknowledged.write(offset));
                 match write.as_mut().poll(&mut Context::from_waker(Waker::noop()))? {
                     Poll::Ready(()) => None,
                     Poll::Pending => Some(tokio::spawn(write)),
                 }
             }
-            None => Some(tokio::task::spawn_blocking(move || promise.keep_now())),
+            None => Some(tokio::task::spawn_blocking(move || acknowledged.write_blocking())),
         };
-        (self.busy, self.position) = (task.map(Busy::Write), offset.map(|at| at + len as u64));
+        (self.in_progress, self.position) =
+            (task.map(InProgress::Write), offset.map(|at| at + len as u64));
         Poll::Ready(Ok(len))
     }
 
     pub fn start_seek(&mut self, to: SeekFrom) -> io::Result<()> {
-        if self.busy.is_some() {
+        if self.in_progress.is_some() {
             return Err(io::Error::other("another operation is running; call poll_complete first"));
         }
         let (rewind, file) = (self.discard_unread(), self.file.clone());
@@ -200,7 +204,8 @@ impl Stream {
                     file.seek(SeekFrom::Current(-rewind))?;
                     file.seek(to)
                 };
-                self.busy = Some(Busy::Seek(Box::pin(async move { file.unblock(seek).await })));
+                self.in_progress =
+                    Some(InProgress::Seek(Box::pin(async move { file.unblock(seek).await })));
                 return Ok(());
             }
         }
