@@ -248,7 +248,7 @@ impl Generator {
             }
             18 => format!("__builtin_popcount{long}(#)"),
             19 => self.pick(&[
-                "(((unsigned __int128)# << 40) + #) >> 50",
+                "(((unsigned __int128)# << 40 ^ #) + ~0ULL) >> 50",
                 "({ u64 x = #; x << 13 | x >> 51; })",
                 "({ s32 x; __builtin_add_overflow((s32)#, (s32)#, &x) ? 1 : x; })",
                 "({ s64 x = (s32)#; x < 0 ? -x : x; })",
