@@ -158,6 +158,12 @@ pub(crate) enum Op {
 }
 
 impl Op {
+    /// Whether it uses r10 as a value, and not only as the base of an access.
+    pub fn copies_frame_pointer(self) -> bool {
+        const R10: Operand = Operand::Register(FRAME_POINTER);
+        matches!(self, Self::Alu { src: R10, .. } | Self::Store { src: R10, .. })
+    }
+
     /// Whether the next instruction can follow this one.
     pub fn falls_through(self) -> bool {
         !matches!(self, Self::Jump { .. } | Self::Exit | Self::Builtin(Builtin::Abort))

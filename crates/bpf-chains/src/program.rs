@@ -80,8 +80,9 @@ impl Program {
         check_frame_offsets(&ops)?;
         let routines = routines(&ops)?;
         let frames = routines.iter().map(|routine| routine.frame + 1).max().unwrap_or(1);
-        let escapes =
-            |routine: &&Routine| ops[routine.code.clone()].iter().any(copies_frame_pointer);
+        let escapes = |routine: &&Routine| {
+            ops[routine.code.clone()].iter().any(|op| op.copies_frame_pointer())
+        };
         let first_escaping = routines.iter().filter(escapes).map(|routine| routine.frame).min();
         layout.add_stack(frames, first_escaping, interface);
         layout.relocate(&image.sections).ok_or(Invalid::Encoding)?;
@@ -134,11 +135,6 @@ fn decode(code: &[u64], layout: &Layout) -> Result<Vec<Op>, Invalid> {
         }
     }
     Ok(ops)
-}
-
-fn copies_frame_pointer(op: &Op) -> bool {
-    const R10: Operand = Operand::Register(FRAME_POINTER);
-    matches!(op, Op::Alu { src: R10, .. } | Op::Store { src: R10, .. })
 }
 
 /// Refuses an offset from r10 that is below the frame: one in an access, or one that is added to a

@@ -12,6 +12,7 @@ use self::code::Code;
 use self::data::Data;
 use self::elf::Object;
 pub use self::lines::SourceLine;
+use crate::isa::{self, Op};
 use crate::layout::{FRAME_BYTES, SECTION_ALIGNMENT};
 use crate::{Image, Interface};
 
@@ -101,10 +102,14 @@ impl Linked {
             |(section, _): &&elf::Position| !object.sections[*section].name.starts_with(".text");
         let entries: Vec<_> = object.functions.keys().filter(is_entry).collect();
         let [&entry] = entries[..] else { return Err(LinkError::EntryPoints(entries.len())) };
-        if let Some(error) = frames::overrun(&object) {
+        let Code { slots, lines, .. } = Code::link(&object, entry, &mut data)?;
+        // Without a copy of r10, every stack access has an offset that the validator checks.
+        let copies_r10 = |pc| isa::decode(&slots, pc, |_| None).is_ok_and(Op::copies_frame_pointer);
+        if (0..slots.len()).any(copies_r10)
+            && let Some(error) = frames::overrun(&object)
+        {
             return Err(error);
         }
-        let Code { slots, lines, .. } = Code::link(&object, entry, &mut data)?;
         let name = object.symbols[object.functions[&entry]].name.clone();
         Ok(Self { name, image: Image { code: slots, sections: data.finish()? }, lines })
     }
