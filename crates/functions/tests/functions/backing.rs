@@ -61,6 +61,10 @@ fn a_snapshot_through_a_link_keeps_the_contents() {
     drop(disk);
     assert_qemu_reads(&folder, "vm/link", &model);
     assert_qemu_reads(&folder, "store/base", &model);
+    let (link, options) = (folder.path("vm/link"), DiskOptions::default());
+    snapshots::create(&link, "middle").unwrap();
+    snapshots::delete(&Runtime::local(), &link, "middle", &options, true, &mut |_, _| {}).unwrap();
+    assert_qemu_reads(&folder, "vm/link", &model);
     snapshots::create(folder.path("store/base"), "b").unwrap();
     assert!(folder.read("vm/link", Format::Qcow2) == model);
 }

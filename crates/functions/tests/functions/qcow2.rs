@@ -21,6 +21,7 @@ tests![
     a_first_write_copies_nothing_and_its_cluster_is_filled_later,
     an_image_that_is_cut_short_is_refused,
     a_damaged_image_is_refused_or_works,
+    damage_to_any_feature_causes_no_panic,
 ];
 
 #[track_caller]
@@ -332,4 +333,44 @@ fn a_damaged_image_is_refused_or_works() {
             }
         }
     });
+}
+
+fn damage_to_any_feature_causes_no_panic() {
+    let folder = Folder::with(&["qemu-img", "qemu-io"]);
+    for options in [
+        "cluster_size=512,refcount_bits=8",
+        "cluster_size=16k,extended_l2=on,compression_type=zstd",
+    ] {
+        folder.sh(&format!(
+            "qemu-img create -f qcow2 -o {options} image 48k; qemu-img bitmap --add image changes
+            qemu-io -c 'write 0 1k' -c 'write -c 16k 16k' image; qemu-img snapshot -c a image; qemu-io -c 'write 33k 1k' image"
+        ));
+        let image = folder.get("image");
+        // Most of an image is unused zeros or data. Its structures are near the other bytes.
+        let is_structure = |word: &[u8]| word.iter().any(|&byte| !matches!(byte, 0 | 0xcd));
+        let words: Vec<_> = (0..)
+            .step_by(16)
+            .zip(image.chunks_exact(16))
+            .filter(|(_, word)| is_structure(word))
+            .map(|(at, _)| at)
+            .collect();
+        let damage =
+            prop::collection::vec((prop::sample::select(words), 0..16usize, any::<u8>()), 1..4);
+        check(1500, damage, |damage| {
+            let mut image = image.clone();
+            damage.into_iter().for_each(|(word, offset, byte)| image[word + offset] = byte);
+            let machine = Machine::with(vec![image]);
+            let open = |writable| {
+                Qcow2::open(machine.disk(0), writable, |_| Err(std::io::ErrorKind::NotFound.into()))
+            };
+            let Ok(mut image) = open(true) else { return };
+            let data = vec![1; image.size().min(40_000) as usize];
+            let mut found = data.clone();
+            _ = image.read(&mut found, 0);
+            if image.write(&data, 0).and_then(|()| image.close()).is_ok() {
+                open(false).unwrap().read(&mut found, 0).unwrap();
+                assert!(found == data);
+            }
+        });
+    }
 }

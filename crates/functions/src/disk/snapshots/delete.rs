@@ -137,12 +137,17 @@ fn skip_parent(
     check_stays_encrypted(&chain)?;
     let access = ChainAccess::unlock(runtime, &chain, options)?;
     let files = || Files::with(&Runtime::local(), access.clone());
-    // Both images are in one folder, so a name means the same in either.
-    let grandparent =
-        backing::describe(runtime, parent)?.backing.map(|Backing { path, format }| {
-            let is_url = path.as_os_str().as_bytes().starts_with(b"file:");
-            Backing { path: if is_url { path } else { backing::spell(&path) }, format }
-        });
+    let is_absolute = chain.headers[0].backing.as_ref().is_some_and(|name| name.path.is_absolute());
+    let respell = |Backing { path, format }| -> io::Result<Backing> {
+        // Both images are in one folder, so a relative name means the same in either. But a child that
+        // named its parent absolutely may be reached through a link from elsewhere.
+        let path = match is_absolute || path.as_os_str().as_bytes().starts_with(b"file:") {
+            true => backing::resolve(parent, &path)?,
+            false => backing::spell(&path),
+        };
+        Ok(Backing { path, format })
+    };
+    let grandparent = backing::describe(runtime, parent)?.backing.map(respell).transpose()?;
 
     let metadata = child.metadata()?;
     let draft = Draft::new(child, Some(&metadata))?;
