@@ -33,8 +33,8 @@ pub(super) struct Refcounts {
     next_reservation: u64,
     /// Clusters with a count of zero that may be reserved.
     free: BTreeSet<u64>,
-    /// Growing the file failed half way, so memory and the file disagree until the next open.
-    broken: bool,
+    /// Why growing the file failed half way, if it did. Memory and the file then disagree until the next open.
+    failure: Option<String>,
 }
 
 /// Splits sorted numbers into ranges of consecutive ones.
@@ -71,7 +71,7 @@ impl Refcounts {
             reserved: VecDeque::new(),
             next_reservation: 4,
             free: BTreeSet::new(),
-            broken: false,
+            failure: None,
         };
         // The tables that the counts come from may be only in the cache of a process that was killed.
         file.flush()?;
@@ -148,15 +148,17 @@ impl Refcounts {
             // A nearly full file system may still have room for one cluster.
             self.reserve(file, header).or_else(|error| {
                 self.next_reservation = 1;
-                if self.broken { Err(error) } else { self.reserve(file, header) }
+                if self.failure.is_some() { Err(error) } else { self.reserve(file, header) }
             })?;
         }
     }
 
     fn check_intact(&self) -> io::Result<()> {
-        match self.broken {
-            true => Err(io::Error::other("an earlier update of the qcow2 refcounts failed")),
-            false => Ok(()),
+        match &self.failure {
+            Some(why) => Err(io::Error::other(format!(
+                "an earlier update of the qcow2 refcounts failed: {why}"
+            ))),
+            None => Ok(()),
         }
     }
 
@@ -214,11 +216,24 @@ impl Refcounts {
         }
 
         file.resize(end * self.cluster)?;
-        self.broken = true;
+        self.count_appended(file, header, start..end, table_clusters, &missing)
+            .inspect_err(|error| self.failure = Some(error.to_string()))?;
+        Ok(end - clusters)
+    }
+
+    /// Counts new clusters, of which the first are a new table, if any, and then the `missing` blocks.
+    fn count_appended(
+        &mut self,
+        file: &mut dyn Function,
+        header: &mut Header,
+        Range { start, end }: Range<u64>,
+        table_clusters: u64,
+        missing: &[u64],
+    ) -> io::Result<()> {
         self.counts.resize(end as usize, 1);
         let entries = (table_clusters * self.cluster / 8) as usize;
         self.table.resize(self.table.len().max(entries), U64::ZERO);
-        for (number, &block) in (start + table_clusters..).zip(&missing) {
+        for (number, &block) in (start + table_clusters..).zip(missing) {
             self.table[block as usize].set(number * self.cluster);
         }
         missing.iter().try_for_each(|&block| self.store(file, self.block(block)))?;
@@ -236,14 +251,13 @@ impl Refcounts {
         } else {
             file.flush()?;
             // A new block may be counted by an earlier new one, so they appear one at a time.
-            for &block in &missing {
+            for &block in missing {
                 let entry = header.refcount_table_offset.get() + block * 8;
                 file.write(self.table[block as usize].as_bytes(), entry)?;
                 file.flush()?;
             }
         }
-        self.broken = false;
-        Ok(end - clusters)
+        Ok(())
     }
 
     /// Drops a reference to each of `numbers`, and returns those that have none left, in order.

@@ -222,12 +222,7 @@ fn survive(shape: Shape, seed: u64, mut inspect: impl FnMut(&Machine)) {
     let mut model = Model(start.chunks(512).map(|sector| (vec![sector.to_vec()], 0)).collect());
     for _ in 0..5 {
         machine.lock().operations_left = Some(random.below(200) as u32);
-        assert!(
-            work(shape, &machine, &mut model, &mut random)
-                .unwrap_err()
-                .to_string()
-                .contains("simulated")
-        );
+        assert_refused(work(shape, &machine, &mut model, &mut random), "simulated");
         machine.lock().operations_left = None;
         let power_cut = random.below(3) > 0;
         if power_cut {
