@@ -17,6 +17,3 @@ pub mod traffic;
 pub mod vendor;
 pub mod vfio_user;
 pub mod wake;
-
-#[doc(hidden)]
-pub use byway_os::{descriptor, socket};

@@ -132,6 +132,8 @@ fn start(
 
     let mut image = fs::File::from(memfd_create("byway-classifier", MemfdFlags::CLOEXEC)?);
     image.write_all(&launch.classifier.0)?;
+    // It opens the cgroup's files, which a confined process cannot.
+    let policy = byway_wait::Policy::for_this_process();
     confine::confine()?;
     let fds = runtime.as_ref().call(&Request::Routing(Routing::Attach(offer)), &[image.as_fd()])?.1;
     let [memory, kick, interrupt] = fds.try_into().map_err(|_| rustix::io::Errno::MFILE)?;
@@ -139,7 +141,7 @@ fn start(
     Ok((
         shape,
         runtime,
-        Worker::new(stack, queues, kick, interrupt.try_clone()?, routable),
+        Worker::new(stack, queues, kick, interrupt.try_clone()?, routable, policy),
         interrupt,
     ))
 }

@@ -39,6 +39,7 @@ pub(super) struct Worker {
     /// Responses that wait for a commit.
     held: Vec<Response>,
     uncommitted: bool,
+    policy: Policy,
     /// The CPUs that this process may use, if they are too few to give it one of its own.
     few_cpus: Option<CpuSet>,
     complained: Option<Instant>,
@@ -51,6 +52,7 @@ impl Worker {
         kick: OwnedFd,
         interrupt: OwnedFd,
         routable: Vec<bool>,
+        policy: Policy,
     ) -> Self {
         Self {
             chunk_shift: chunk_shift(&*stack),
@@ -59,6 +61,7 @@ impl Worker {
             kick,
             interrupt,
             routable,
+            policy,
             generation: 0,
             held: Vec::new(),
             uncommitted: false,
@@ -69,7 +72,7 @@ impl Worker {
 
     /// Serves until `stop` is set and the interrupt is signalled, and then gives the stack back.
     pub fn run(mut self, stop: &AtomicBool) -> Box<dyn Function> {
-        let (mut policy, mut wait) = (Policy::for_this_process(), None::<Wait>);
+        let mut wait = None::<Wait>;
         let (mut last_work, mut last_checkpoint) = (Instant::now(), Instant::now());
         // Background work gets at most half of the time while there are requests.
         let mut background_due = Some(last_work);
@@ -80,7 +83,7 @@ impl Worker {
                 last_work = now;
                 // The batch may have been long, so only a sleep is learnt from.
                 if let Some(wait) = wait.take().filter(Wait::has_slept) {
-                    policy.end(wait, now);
+                    self.policy.end(wait, now);
                 }
             }
             if background_due.is_some_and(|due| now >= due || now - last_work > IDLE) {
@@ -91,11 +94,11 @@ impl Worker {
             } else if self.queues.notices.waiting() == 0 {
                 let peer = if self.shares_cpu() { Peer::Anywhere } else { Peer::Elsewhere };
                 let wait = wait.get_or_insert(Wait::new(now));
-                match policy.next(wait, peer, now) {
+                match self.policy.next(wait, peer, now) {
                     Action::Spin => {}
                     Action::Yield => {
                         std::thread::yield_now();
-                        policy.note_poll(wait, Instant::now());
+                        self.policy.note_poll(wait, Instant::now());
                     }
                     Action::Sleep => self.sleep(),
                 }
