@@ -186,6 +186,11 @@ impl Client {
     }
 
     #[inline]
+    pub(crate) fn process(&self) -> Option<&Arc<Process>> {
+        self.process.get()
+    }
+
+    #[inline]
     pub(crate) fn is_known_dead(&self) -> bool {
         self.process.get().is_some_and(|process| process.is_known_dead())
     }

@@ -50,6 +50,11 @@ pub trait KernelFile: Send + Sync + std::fmt::Debug {
     /// Runs an operation whose access the IOMMU has checked. Called off the poller; may block.
     fn execute(&self, op: FileOp<'_>) -> Result<Served, Errno>;
 
+    /// The same for a routed disk's host, which counts as one of the [`processes`](Self::processes).
+    fn execute_for(&self, _guest: &Arc<Process>, op: FileOp<'_>) -> Result<Served, Errno> {
+        self.execute(op)
+    }
+
     /// Fills all of `buffer` from the page cache if the file is relayed and that needs no
     /// waiting. Returns whether it has. Called on the poller.
     fn read_cached(&self, _offset: u64, _buffer: View<'_>) -> bool {

@@ -2,7 +2,7 @@
 
 use byway_nvme::spec::Command;
 
-use crate::datapath::{CopyBatch, Datapath, Issuer, Progress};
+use crate::datapath::{CopyBatch, Datapath, Issuer, Origin, Progress};
 use crate::queue::{Permit, QueueGroup};
 use crate::request::Request;
 use crate::shared::Translator;
@@ -45,8 +45,8 @@ impl<'g> PlainIo<'g> {
     ) -> usize {
         let (client, issuer, mut bytes) = (self.translator.client, Issuer::Plain(permit), 0);
         let progress = Request::decode(command, client).and_then(|request| {
-            let progress =
-                datapath.serve(self.translator, client.pasid, issuer, command, request, false)?;
+            let origin = Origin { pasid: client.pasid, must_relay: false, guest: None };
+            let progress = datapath.serve(self.translator, origin, issuer, command, request)?;
             bytes = request.bytes();
             Ok(progress)
         });

@@ -28,7 +28,7 @@ const ZEROS_ON_DISK: u64 = 4 << 20;
 const ZEROS_IN_MEMORY: u64 = 32 << 20;
 
 /// One client's open of an [`OwnedFile`].
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ClientFile {
     pub file: Arc<OwnedFile>,
     pub client: Arc<Credentials>,
@@ -57,6 +57,12 @@ impl KernelFile for ClientFile {
 
     fn processes(&self) -> &[Arc<Process>] {
         &self.processes
+    }
+
+    fn execute_for(&self, guest: &Arc<Process>, op: FileOp<'_>) -> Result<Served> {
+        let mut with_guest = self.clone();
+        with_guest.processes.push(Arc::clone(guest));
+        with_guest.execute(op)
     }
 
     fn execute(&self, op: FileOp<'_>) -> Result<Served> {

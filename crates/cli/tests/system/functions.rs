@@ -2,7 +2,7 @@
 //! killed and reclassified.
 
 mod power_cuts;
-mod served;
+pub mod served;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

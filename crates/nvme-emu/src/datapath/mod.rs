@@ -28,6 +28,7 @@ pub use self::wakeup::Wakeup;
 use crate::data::DataPointer;
 use crate::failure::{Failure, Outcome};
 use crate::file::Window;
+use crate::process::Process;
 use crate::request::{Op, Request};
 use crate::shared::{Shared, Translator};
 use crate::sys::ExitWatch;
@@ -47,6 +48,17 @@ pub enum Progress<'g> {
     Started,
     /// It cannot start yet.
     Deferred,
+}
+
+/// Where a request comes from.
+#[derive(Clone, Copy)]
+pub struct Origin<'c> {
+    /// The address space of its window.
+    pub pasid: Pasid,
+    /// Whether to relay it even if the medium could serve it.
+    pub must_relay: bool,
+    /// A routed disk's host, whose exit cancels a change although the window is not its own.
+    pub guest: Option<&'c Arc<Process>>,
 }
 
 /// A request that the IOMMU has allowed.
@@ -90,16 +102,14 @@ impl Datapath {
         self.relayed > 0 || self.block.writes > 0
     }
 
-    /// Serves a request on a window of `pasid`, with the buffer that `command` names. With
-    /// `must_relay`, it is relayed even if the medium could serve it.
+    /// Serves a request, with the buffer that `command` names.
     pub fn serve<'g>(
         &mut self,
         translator: Translator<'g>,
-        pasid: Pasid,
+        Origin { pasid, must_relay, guest }: Origin<'_>,
         issuer: Issuer,
         command: &Command,
         request: Request,
-        must_relay: bool,
     ) -> Result<Progress<'g>, Failure> {
         let Translator { guard, shared, .. } = translator;
         let window = shared.iommu.window(
@@ -153,7 +163,7 @@ impl Datapath {
             let moved = request.len.min(authorized.table.size.saturating_sub(request.offset));
             window.file.meter.count_direct(self.poller, request.op.kind(), moved);
         }
-        direct.map_or_else(|| self.relay(translator, command, &authorized, data), Ok)
+        direct.map_or_else(|| self.relay(translator, command, &authorized, data, guest), Ok)
     }
 
     #[cold]
@@ -163,6 +173,7 @@ impl Datapath {
         command: &Command,
         authorized: &Authorized<'g>,
         data: Option<DataPointer<'g>>,
+        guest: Option<&Arc<Process>>,
     ) -> Result<Progress<'g>, Failure> {
         let receipt = match authorized.request.op {
             Op::Append if !command.mptr.is_multiple_of(8) => {
@@ -180,6 +191,7 @@ impl Datapath {
             window: authorized.window.pin(),
             buffer: data.map(DataPointer::pin).transpose()?.unwrap_or_default(),
             receipt,
+            guest: guest.cloned(),
         };
         self.has_new_jobs |= relay.start(&shared.workers);
         self.relayed += 1;

@@ -15,6 +15,7 @@ use crate::client::Client;
 use crate::dma::PinnedSegment;
 use crate::failure::{Failure, Outcome};
 use crate::file::{FileOp, Served, Window};
+use crate::process::Process;
 use crate::request::{Op, Request};
 use crate::workers::{Class, Workers};
 
@@ -44,6 +45,8 @@ pub struct Relay {
     pub buffer: Vec<PinnedSegment>,
     /// The 8 bytes in which an append tells its client where it ended.
     pub receipt: Option<PinnedSegment>,
+    /// See [`Origin::guest`](super::Origin::guest).
+    pub guest: Option<Arc<Process>>,
 }
 
 impl Relay {
@@ -127,7 +130,7 @@ impl Relay {
 
     fn call(&self, buffer: View<'_>) -> Result<Served, Errno> {
         let Request { offset, len, .. } = self.request;
-        self.window.file.kernel.execute(match self.request.op {
+        let op = match self.request.op {
             Op::Read => FileOp::Read { offset, buffer },
             Op::Write => FileOp::Write { offset, data: buffer },
             Op::Append => {
@@ -141,7 +144,11 @@ impl Relay {
             Op::PreallocateWritten => FileOp::PreallocateWritten { size: offset },
             Op::Deallocate => return Err(Errno::INVAL),
             Op::Stamp { recheck } => FileOp::Stamp { recheck },
-        })
+        };
+        match &self.guest {
+            Some(guest) => self.window.file.kernel.execute_for(guest, op),
+            None => self.window.file.kernel.execute(op),
+        }
     }
 
     fn set_receipt(&self, value: u64) {

@@ -12,11 +12,12 @@ use byway_nvme::notify::verdict::{
 };
 use byway_nvme::notify::{Context, Notice, NotifyQueues, op, task};
 use byway_nvme::spec::Status;
+use rustix::io::Errno;
 
 use super::function::AttachedFunction;
 use super::{DiskQueues, GuestCommand};
 use crate::data::DataPointer;
-use crate::datapath::{Copy, Datapath, Issuer, Progress, RouterStep};
+use crate::datapath::{Copy, Datapath, Issuer, Origin, Progress, RouterStep};
 use crate::failure::{Failure, Outcome};
 use crate::request::{Op, Request};
 use crate::shared::Translator;
@@ -150,6 +151,11 @@ impl AttachedFunction {
         }) else {
             return self.retire(cx, key, Some(Err(Status::INTERNAL_ERROR.into())));
         };
+        // Once one file has the data, a mirror's other file must get it too, even from a dead host.
+        let has_reached_a_file = routed.verdict & (FAST | TWIN) & !routed.context.failed != 0;
+        if routed.guest.client.is_known_dead() && !has_reached_a_file {
+            return self.retire(cx, key, Some(Err(Errno::CANCELED.into())));
+        }
         let Context { op, len, .. } = routed.context;
         if verdict == ZEROS {
             let zeroed = routed
@@ -207,16 +213,19 @@ impl AttachedFunction {
             Err(failure) => return self.on_started(step, Err(failure)),
         };
         let (client, command) = (Arc::clone(&routed.guest.client), routed.guest.command);
+        if client.is_known_dead() {
+            return self.on_started(step, Err(Errno::CANCELED.into()));
+        }
+        let origin = Origin { pasid: self.pasid, must_relay, guest: client.process() };
         let started = match routed.slot.filter(|_| request.buffer_access().is_some()) {
             Some(slot) => {
                 let (iova, len) = (NotifyQueues::slot_offset(slot) as u64, request.len as u32);
                 match cx.datapath.serve(
                     cx.slots,
-                    self.pasid,
+                    origin,
                     issuer,
                     &command.with_buffer(iova, len),
                     request,
-                    must_relay,
                 ) {
                     Ok(Progress::Copy(copy)) => {
                         client.counters[cx.datapath.poller].add_direct();
@@ -227,11 +236,10 @@ impl AttachedFunction {
             }
             None => cx.datapath.serve(
                 Translator { client: &client, ..cx.slots },
-                self.pasid,
+                origin,
                 issuer,
                 &command,
                 request,
-                must_relay,
             ),
         };
         if matches!(started, Ok(Progress::Copy(_) | Progress::Done(_))) {

@@ -18,7 +18,9 @@ use super::classifier::Classifier;
 use super::command::{RoutedCommand, STATUS_BITS, StepContext};
 use super::{DiskQueues, GuestCommand};
 use crate::client::Client;
-use crate::datapath::{BATCH, CopyBatch, Datapath, Issuer, Progress, RouterStep, TURN_BYTES};
+use crate::datapath::{
+    BATCH, CopyBatch, Datapath, Issuer, Origin, Progress, RouterStep, TURN_BYTES,
+};
 use crate::failure::{Failure, Outcome};
 use crate::queue::QueueGroup;
 use crate::request::{Op, Request};
@@ -170,14 +172,9 @@ impl AttachedFunction {
             };
             let started = request.and_then(|request| {
                 bytes += request.bytes();
-                datapath.serve(
-                    translator,
-                    self.pasid,
-                    Issuer::Router(step),
-                    &command,
-                    request,
-                    false,
-                )
+                let origin =
+                    Origin { pasid: self.pasid, must_relay: false, guest: client.process() };
+                datapath.serve(translator, origin, Issuer::Router(step), &command, request)
             });
             match started {
                 Ok(Progress::Copy(copy)) => copies.push(permit, copy),

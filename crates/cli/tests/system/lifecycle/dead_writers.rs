@@ -1,5 +1,7 @@
 //! Once a process has been reaped, nothing of its own takes effect after another's open or write.
 
+mod routed;
+
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
