@@ -53,7 +53,7 @@ fn open(device: &Device, pasid: Pasid, access: Access, allowed: Access, first_bl
     let extent = |offset, at| Extent { offset: offset * block, len: block, address: at * block, shared: false };
     let extents = Extents::default().replace(0..u64::MAX, &[extent(0, first_block), extent(2, first_block + 3)]);
     let mapping = Arc::new(Mapping::new(DeviceId(1)));
-    mapping.publish(Table { extents, size: 3 * block - 100, withheld: 0..0, writable: true });
+    mapping.publish(Table { extents, size: 3 * block - 100, withheld: (0..0).into(), writable: true });
     device.open(pasid, access, mapping, Arc::default(), Box::new(Kernel(allowed))).unwrap();
 }
 

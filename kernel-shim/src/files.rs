@@ -13,6 +13,7 @@ use rustix::io::Errno;
 
 use crate::file::{Inode, OwnedFile};
 use crate::monitor::Monitor;
+use crate::recalls::Recalls;
 use crate::served::{ServedDir, Volume};
 use crate::services::Services;
 use crate::watchdog::Watchdog;
@@ -25,6 +26,7 @@ pub struct Files {
     pub services: HashMap<u64, Arc<Services>>,
     pub monitor: Monitor,
     pub losses: Losses,
+    pub recalls: Arc<Recalls>,
     pub watchdog: Arc<Watchdog>,
     by_inode: Mutex<HashMap<Inode, Arc<OwnedFile>>>,
 }
@@ -37,7 +39,8 @@ impl Files {
         watchdog: Arc<Watchdog>,
         losses: Losses,
     ) -> Arc<Self> {
-        Arc::new(Self { device, services, monitor, losses, watchdog, by_inode: Mutex::default() })
+        let (recalls, by_inode) = Default::default();
+        Arc::new(Self { device, services, monitor, losses, recalls, watchdog, by_inode })
     }
 
     /// Counts one more open of the file that `path`, an `O_PATH` descriptor, names. The caller has

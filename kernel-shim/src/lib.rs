@@ -32,6 +32,7 @@ mod medium;
 mod monitor;
 mod page_cache;
 mod pool;
+mod recalls;
 mod served;
 mod services;
 mod session;

@@ -1,7 +1,6 @@
 //! One client's connection: its requests, its windows and its controller.
 
 mod disk;
-mod recall;
 pub mod routing;
 mod running;
 
@@ -30,6 +29,7 @@ use crate::credentials::Credentials;
 use crate::daemon::Shared;
 use crate::error::Refusal;
 use crate::file::{ClientFile, Inode, OwnedFile};
+use crate::recalls::Subscription;
 use crate::services::WriteAccess;
 use crate::status::Viewer;
 use crate::sys::has_event;
@@ -67,7 +67,7 @@ pub struct Session {
     controller: Mutex<Option<Running>>,
     disk: Mutex<disk::Hosts>,
     routing: routing::Roles,
-    recalls: Mutex<Option<UnixStream>>,
+    recalls: Mutex<Option<Subscription>>,
     opens: Mutex<HashMap<WindowId, Open>>,
 }
 
@@ -217,9 +217,13 @@ impl Session {
                     .store(needs_lease, Relaxed);
                 Reply::Route(self.file(window)?.0.refresh_unless_stalled())
             }
-            Request::Subscribe => return Ok((Reply::Done, vec![self.subscribe()?])),
+            Request::Subscribe => {
+                let (subscription, socket) = shared.files.recalls.subscribe()?;
+                *self.recalls.lock() = Some(subscription);
+                return Ok((Reply::Done, vec![socket]));
+            }
             Request::Recall(window) => {
-                recall::broadcast(shared, self.file(window)?.0.inode);
+                shared.files.recalls.broadcast(self.file(window)?.0.inode);
                 Reply::Done
             }
             Request::Route(window) => {

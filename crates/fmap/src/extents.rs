@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use crate::index::{Index, Keyed};
+use crate::index::Keyed;
+use crate::tree::Tree;
 
-/// Extents to a leaf. An update copies a leaf or two and the list of leaves.
-const LEAF: usize = 128;
 const SECTOR_SHIFT: u32 = 9;
 const LEN_BITS: u32 = 22;
 /// The longest extent that one entry holds.
@@ -89,66 +88,50 @@ pub struct Run {
 
 /// A file's extents. Clones, and the results of [`replace`](Self::replace), share their memory.
 #[derive(Clone, Debug, Default)]
-pub struct Extents(Option<Index<Index<Entry>>>);
+pub struct Extents(Tree<Entry, 1024>);
 
 impl Extents {
     /// Looks up an offset, in logarithmic time at worst.
     #[inline(always)]
     pub fn at(&self, offset: u64) -> Run {
         let hole = |end: u64| Run { address: None, len: end - offset, shared: false };
-        let Some(root) = &self.0 else { return hole(u64::MAX) };
-        let leaf_at = root.floor(offset);
-        let leaf = &root.items()[leaf_at];
-        let entry_at = leaf.floor(offset);
-        let extent = leaf.items()[entry_at].extent();
+        let Some(cursor) = self.0.floor(offset) else { return hole(u64::MAX) };
+        let extent = cursor.item.extent();
         if offset < extent.offset {
             hole(extent.offset)
         } else if offset < extent.end() {
             let address = Some(extent.address + (offset - extent.offset));
             Run { address, len: extent.end() - offset, shared: extent.shared }
         } else {
-            let next = leaf.items().get(entry_at + 1).map(Keyed::key);
-            hole(next.or_else(|| root.items().get(leaf_at + 1).map(Keyed::key)).unwrap_or(u64::MAX))
+            hole(cursor.next_key().unwrap_or(u64::MAX))
         }
+    }
+
+    /// Whether `range`, which is not empty, has no written block.
+    pub fn is_hole(&self, range: &Range<u64>) -> bool {
+        let run = self.at(range.start);
+        run.address.is_none() && run.len >= range.end - range.start
     }
 
     /// The same map with `range` described by `fresh`, which is in order and inside it.
     #[must_use]
     pub fn replace(&self, range: Range<u64>, fresh: &[Extent]) -> Self {
-        let leaves = self.leaves();
-        // One more leaf on the left lets a new extent join its neighbour, and small leaves merge.
-        let touched = self.0.as_ref().map_or(0..0, |root| {
-            root.floor(range.start).saturating_sub(1)..root.floor(range.end) + 1
-        });
-        let old =
-            || leaves[touched.clone()].iter().flat_map(Index::items).map(|entry| entry.extent());
-        let before = old().filter_map(|extent| extent.within(0..range.start));
-        let after = old().filter_map(|extent| extent.within(range.end..u64::MAX));
-        let entries = pack(before.chain(fresh.iter().copied()).chain(after));
-        let per_leaf = entries.len().div_ceil(entries.len().div_ceil(LEAF).max(1)).max(1);
-        let rebuilt = entries.chunks(per_leaf).filter_map(|chunk| Index::new(chunk.into()));
-        let all = leaves[..touched.start]
-            .iter()
-            .cloned()
-            .chain(rebuilt)
-            .chain(leaves[touched.end..].iter().cloned());
-        Self(Index::new(all.collect()))
+        Self(self.0.update(&range, |old| {
+            let old = || old.iter().map(|entry| entry.extent());
+            let before = old().filter_map(|extent| extent.within(0..range.start));
+            let after = old().filter_map(|extent| extent.within(range.end..u64::MAX));
+            pack(before.chain(fresh.iter().copied()).chain(after))
+        }))
     }
 
     /// How many extents there are.
     pub fn count(&self) -> usize {
-        self.leaves().iter().map(|leaf| leaf.items().len()).sum()
+        self.0.count()
     }
 
     /// The heap memory that the map takes.
     pub fn memory_bytes(&self) -> usize {
-        let counts = 2 * size_of::<usize>();
-        self.count() * size_of::<Entry>()
-            + self.leaves().len() * (size_of::<Index<Entry>>() + counts)
-    }
-
-    fn leaves(&self) -> &[Index<Entry>] {
-        self.0.as_ref().map_or(&[], Index::items)
+        self.0.memory_bytes()
     }
 }
 
@@ -215,6 +198,31 @@ mod tests {
                     let expected = run.address.map(|address| (address - 3 + (seen - at) * 512, run.shared));
                     prop_assert_eq!(model[seen as usize], expected);
                 }
+            }
+        }
+    }
+
+    #[test]
+    fn a_table_of_several_branches_is_updated_at_and_across_their_edges() {
+        const COUNT: u64 = 140_000;
+        let all: Vec<_> = (0..COUNT).map(|n| block(2 * n, 3 * n)).collect();
+        let mut extents = Extents::default().replace(0..u64::MAX, &all);
+        assert!(matches!(extents.0, Tree::Deep(_)));
+        let mut model: Vec<_> =
+            (0..2 * COUNT).map(|at| (at % 2 == 0).then_some(at / 2 * 3)).collect();
+        for (start, len) in (0..40).map(|n| (n * 6997, if n % 13 == 5 { 40_000 } else { n })) {
+            let end = (start + len + 1).min(2 * COUNT);
+            extents = extents.replace(start * 512..end * 512, &[block(start, start)]);
+            model[start as usize..end as usize].fill(None);
+            model[start as usize] = Some(start);
+        }
+        let mut next_block = u64::MAX;
+        for (at, address) in model.into_iter().enumerate().rev() {
+            let (offset, run) = (at as u64 * 512, extents.at(at as u64 * 512));
+            assert_eq!(run.address, address.map(|address| address * 512));
+            match address {
+                Some(_) => next_block = offset,
+                None => assert_eq!(offset + run.len, next_block),
             }
         }
     }

@@ -20,8 +20,20 @@ const SHARED: u32 = 0x2000;
 /// The addresses hold only while nothing else can change the file, and only if none of its pages
 /// in the range were dirty.
 pub fn read_extents(file: BorrowedFd<'_>, range: Range<u64>) -> Result<Vec<Extent>, Cause> {
+    read_extents_while(file, range, || true).map(Option::unwrap_or_default)
+}
+
+/// The same, but gives up with `None` once `is_wanted`, asked before each system call, says no.
+pub fn read_extents_while(
+    file: BorrowedFd<'_>,
+    range: Range<u64>,
+    is_wanted: impl Fn() -> bool,
+) -> Result<Option<Vec<Extent>>, Cause> {
     let (mut fiemap, mut extents, mut next) = (Fiemap::new(), Vec::new(), range.start);
     while next < range.end {
+        if !is_wanted() {
+            return Ok(None);
+        }
         let (batch, more) = fiemap.fetch(file, next, range.end - next).map_err(failed)?;
         for raw in batch {
             // Extents overhang the range that was asked for, at either end.
@@ -32,7 +44,7 @@ pub fn read_extents(file: BorrowedFd<'_>, range: Range<u64>) -> Result<Vec<Exten
             break;
         }
     }
-    Ok(extents)
+    Ok(Some(extents))
 }
 
 fn written(raw: &RawExtent) -> Result<Option<Extent>, Cause> {

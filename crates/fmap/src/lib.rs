@@ -7,11 +7,14 @@ mod eligibility;
 mod extents;
 mod fiemap;
 mod index;
+mod ranges;
 mod sys;
+mod tree;
 
 pub use eligibility::check_file;
 pub use extents::{Extent, Extents, Run};
-pub use fiemap::read_extents;
+pub use fiemap::{read_extents, read_extents_while};
+pub use ranges::Ranges;
 
 fn failed(errno: rustix::io::Errno) -> byway_route::Cause {
     byway_route::Step::Map.failed(errno)

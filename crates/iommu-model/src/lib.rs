@@ -20,7 +20,7 @@ mod sync {
 
 pub use dma::{DmaRegion, DmaSpace};
 pub use epoch::{Guard, Reader, Seen};
-pub use table::{BlockRange, Mapping, Table};
+pub use table::{BlockRange, Mapping, Retired, Table};
 pub use windows::{Iommu, Window};
 
 /// Names a client's address space. It comes from the connection, never from a command.

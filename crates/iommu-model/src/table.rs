@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use byway_fmap::Extents;
+use byway_fmap::{Extents, Ranges};
 
 use crate::DeviceId;
 use crate::epoch::{self, Guard, Seen, Slot};
@@ -15,8 +15,8 @@ pub struct Table {
     pub extents: Extents,
     /// The file's size, as far as it is not withheld.
     pub size: u64,
-    /// Bytes that only the kernel may serve. If it reaches `u64::MAX`, the size is withheld too.
-    pub withheld: Range<u64>,
+    /// Bytes that only the kernel may serve. If they reach `u64::MAX`, the size is withheld too.
+    pub withheld: Ranges,
     /// Whether written blocks may be overwritten by address.
     pub writable: bool,
 }
@@ -33,13 +33,14 @@ pub struct BlockRange {
 impl Table {
     /// The table of a file that is wholly relayed.
     pub fn withdrawn() -> Self {
-        Self { extents: Extents::default(), size: 0, withheld: 0..u64::MAX, writable: false }
+        let withheld = (0..u64::MAX).into();
+        Self { extents: Extents::default(), size: 0, withheld, writable: false }
     }
 
     /// Whether any of `range` is withheld.
     #[inline]
     pub fn withholds(&self, range: &Range<u64>) -> bool {
-        range.start < self.withheld.end && self.withheld.start < range.end
+        self.withheld.overlaps(range)
     }
 
     /// Whether the device may serve `range` at all, wherever its blocks are.
@@ -94,7 +95,7 @@ impl Mapping {
     /// A file on `device`, relayed at first.
     pub fn new(device: DeviceId) -> Self {
         let mapping = Self { device, table: Slot::default() };
-        mapping.publish(Table::withdrawn());
+        mapping.table.replace(Some(Arc::new(Table::withdrawn())));
         mapping
     }
 
@@ -113,8 +114,30 @@ impl Mapping {
     /// Replaces the table, and returns when no command is using the old one. Callers take turns,
     /// or one could return while the other still waits for an older table.
     pub fn publish(&self, table: Table) {
-        if let Some(old) = self.table.replace(Some(Arc::new(table))) {
-            epoch::wait_for_pins(&old);
-        }
+        drop(self.replace(table));
+    }
+
+    /// Replaces the table, and leaves the wait for the commands that have pinned the old one to the
+    /// caller. It may put that off until it takes away a block that the old table reaches.
+    #[must_use]
+    pub fn replace(&self, table: Table) -> Retired {
+        Retired(self.table.replace(Some(Arc::new(table))).expect("a mapping always has a table"))
+    }
+}
+
+/// A table that no new command can see. Dropping it waits for those that have pinned it.
+#[derive(Debug)]
+pub struct Retired(Arc<Table>);
+
+impl Retired {
+    /// Whether dropping it may wait.
+    pub fn is_pinned(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+}
+
+impl Drop for Retired {
+    fn drop(&mut self) {
+        epoch::wait_for_pins(&self.0);
     }
 }

@@ -18,7 +18,7 @@ fn table() -> Table {
     Table {
         extents: Extents::default().replace(0..u64::MAX, &extents),
         size: 13000,
-        withheld: 0..0,
+        withheld: (0..0).into(),
         writable: true,
     }
 }
@@ -60,7 +60,7 @@ fn contiguous_agrees_with_translate() {
     let edges = [0, 1, 4095, 4096, 8192, 9000, 12288, 12999, 13000, 13001];
     for table in [
         table(),
-        Table { withheld: 12288..u64::MAX, ..table() },
+        Table { withheld: (12288..u64::MAX).into(), ..table() },
         Table { writable: false, ..table() },
     ] {
         for (start, end, write) in edges
@@ -79,7 +79,7 @@ fn contiguous_agrees_with_translate() {
 
 #[test]
 fn a_withheld_tail_hides_the_size_and_spares_the_rest() {
-    let table = Table { withheld: 12288..u64::MAX, ..table() };
+    let table = Table { withheld: (12288..u64::MAX).into(), ..table() };
     assert_eq!(ranges(&table, 50000..50001, false), None);
     assert_eq!(ranges(&table, 12287..12289, false), None);
     assert!(ranges(&table, 0..12288, false).is_some());
@@ -126,6 +126,21 @@ fn publishing_waits_for_guards_and_then_for_pins() {
         drop(pin);
     });
     assert_eq!(mapping.table(&reader.enter()).size, 13000);
+}
+
+#[test]
+fn replacing_leaves_the_wait_for_pins_to_the_retired_table() {
+    let (mapping, mut reader) = (Mapping::new(DEVICE), Reader::default());
+    let pin = mapping.table(&reader.enter()).pin();
+    let retired = mapping.replace(table());
+    assert_eq!(mapping.table(&reader.enter()).size, 13000);
+    assert!(retired.is_pinned());
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| drop(retired));
+        std::thread::sleep(Duration::from_millis(30));
+        assert!(!waiter.is_finished());
+        drop(pin);
+    });
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn revoke_under(pollers: usize, command: fn(&mut Reader, &Mapping, &Span)) {
     builder.preemption_bound = Some(5 - pollers);
     builder.check(move || {
         let mapping = Arc::new(Mapping::new(DeviceId(1)));
-        mapping.publish(Table { withheld: 0..0, ..Table::withdrawn() });
+        mapping.publish(Table { withheld: (0..0).into(), ..Table::withdrawn() });
         let blocks: Vec<_> = (0..pollers).map(|_| Span::zeroed(4)).collect();
         let readers: Vec<_> = (0..pollers).map(|_| Reader::default()).collect();
         let start = |(mut reader, block): (Reader, Span)| {

@@ -3,31 +3,31 @@
 //!
 //! The shim's own writes either use `O_DIRECT` and then map what they wrote, or first withhold
 //! their range from the device. A withheld range is relayed until it is restored: written back and
-//! mapped. So a run of small appends costs no more than the kernel's own, and the rest of the file
-//! stays direct.
+//! mapped. So a run of small writes costs one writeback, and the rest of the file stays direct.
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use byway_fmap::Extents;
-use byway_iommu_model::Table;
+use byway_fmap::Ranges;
+use byway_iommu_model::{Retired, Table};
 use byway_nvme::control::{Cause, Reason, Step};
 use byway_nvme_emu::Hold;
 use rustix::fs::{Mode, fstat};
 use rustix::io::Errno;
 
-use super::OwnedFile;
+use super::{CONTENDED, OwnedFile};
 use crate::page_cache;
+use crate::sys::lease;
 
 /// Every byte that a file has or may get.
 pub const WHOLE: Range<u64> = 0..u64::MAX;
 /// A folio reaches no further than the next multiple of this.
 const LARGEST_FOLIO: u64 = 2 << 20;
-/// How long after its last change a withheld range is restored.
+/// How long after the last change the withheld ranges are restored.
 pub const RESTORE_AFTER: Duration = Duration::from_millis(100);
-/// How many commands may miss the device before a dirty withheld range is restored for them.
-const RESTORE_MISSES: u32 = 8;
+/// Restoring a dirty range costs about as much as relaying this many commands.
+const RESTORE_MISSES: usize = 8;
 /// How long to wait for someone's readahead to land, so that its stale pages can be dropped.
 const EVICT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -56,7 +56,9 @@ pub struct Direct {
     /// The mtime that we last set, unless the file system has set another since.
     stamped: Option<(i64, u64)>,
     changed_at: Instant,
-    misses: u32,
+    misses: usize,
+    /// Earlier tables that commands may still be using.
+    retired: Vec<Retired>,
     _hold: Hold,
 }
 
@@ -66,7 +68,7 @@ impl Direct {
         let monitor = &file.files.monitor;
         monitor.report_changes(fd).map_err(|errno| Step::Mark.failed(errno))?;
         let mut direct = Self {
-            table: Table { extents: Extents::default(), size: 0, withheld: WHOLE, writable: false },
+            table: Table::withdrawn(),
             size: 0,
             // Asked under the lease and the mark, so that a later `chmod` or `chown` is reported.
             memory_align: file.volume.check_file(fd)? as usize,
@@ -74,6 +76,7 @@ impl Direct {
             stamped: None,
             changed_at: Instant::now(),
             misses: 0,
+            retired: Vec::new(),
             _hold: file
                 .files
                 .device
@@ -82,21 +85,22 @@ impl Direct {
         };
         // Whatever others did to the file may not be durable yet.
         file.shared.note_change();
-        direct.map(file, fd, WHOLE)?;
+        direct.map(file, fd, &WHOLE.into())?;
         // A truncation that slipped in before the lease is a writer by now, or has ended.
         if !monitor.is_alone(fd) || fstat(fd).map(|status| status.st_size as u64) != Ok(direct.size)
         {
-            return Err(super::CONTENDED);
+            return Err(CONTENDED);
         }
-        direct.table.withheld = 0..0;
+        direct.table.withheld = Ranges::NONE;
         direct.publish(file);
         Ok(direct)
     }
 
     /// Takes the table back, and leaves the file as if the kernel had done all its writes.
-    pub fn withdraw(mut self, file: &OwnedFile, fd: BorrowedFd<'_>) {
+    pub fn withdraw(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) {
         file.mapping.publish(Table::withdrawn());
-        self.drop_stale(fd, WHOLE);
+        self.await_commands();
+        self.drop_stale(fd, self.table.withheld.gaps(WHOLE));
         self.stamp(file, fd);
     }
 
@@ -105,37 +109,31 @@ impl Direct {
         self.cache != Cache::Dropped && file.volume.is_in_memory()
     }
 
-    fn publish(&self, file: &OwnedFile) {
-        file.mapping.publish(self.table.clone());
+    /// New commands see the table from now on; those in flight may still use an earlier one.
+    fn publish(&mut self, file: &OwnedFile) {
+        self.retired.push(file.mapping.replace(self.table.clone()));
+        self.retired.retain(Retired::is_pinned);
+    }
+
+    /// Waits for the commands that are using an earlier table.
+    fn await_commands(&mut self) {
+        self.retired.clear();
     }
 
     /// Drops pages that a descriptor which does not stop the lease has read into the cache, from
-    /// the part of `range` that the device has been serving.
-    fn drop_stale(&self, fd: BorrowedFd<'_>, range: Range<u64>) {
-        if self.cache == Cache::Dropped {
-            for part in self.served(range) {
-                // A page that is still there at the timeout was read after the device's last write.
-                let _ = page_cache::evict(fd, &part, EVICT_TIMEOUT);
-            }
+    /// ranges that the device has been serving.
+    fn drop_stale(&self, fd: BorrowedFd<'_>, ranges: impl Iterator<Item = Range<u64>>) {
+        for range in ranges.filter(|_| self.cache == Cache::Dropped) {
+            // A page that is still there at the timeout was read after the device's last write.
+            let _ = page_cache::evict(fd, &range, EVICT_TIMEOUT);
         }
-    }
-
-    /// The parts of `range` that are not withheld.
-    fn served(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
-        let Range { start, end } = self.table.withheld;
-        let parts = if start < end {
-            [range.start..start.min(range.end), end.max(range.start)..range.end]
-        } else {
-            [range, 0..0]
-        };
-        parts.into_iter().filter(|part| !part.is_empty())
     }
 
     pub fn withholds_nothing(&self) -> bool {
         self.table.withheld.is_empty()
     }
 
-    /// How long to leave the withheld range alone, if it is still changing.
+    /// How long to leave the withheld ranges alone, if they are still changing.
     pub fn time_to_restore(&self) -> Option<Duration> {
         RESTORE_AFTER.checked_sub(self.changed_at.elapsed()).filter(|_| !self.withholds_nothing())
     }
@@ -144,30 +142,44 @@ impl Direct {
     /// restore for it.
     pub fn miss(&mut self, file: &OwnedFile) -> bool {
         self.misses += 1;
-        self.misses >= RESTORE_MISSES || !file.shared.has_unsynced_changes()
+        self.misses >= RESTORE_MISSES * self.table.withheld.count()
+            || !file.shared.has_unsynced_changes()
     }
 
     /// Takes from the device whatever the kernel may cache, move or free while it works on `range`.
     pub fn withhold(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>, range: &Range<u64>) {
-        // A cached folio may start before the range, and XFS may move all its blocks at writeback.
-        let moves_folios = file.volume.reflink && self.cache != Cache::Dropped;
-        let unit = if moves_folios { LARGEST_FOLIO } else { file.volume.unit };
-        // Going past the end of a file zeroes the rest of its last block, in the cache.
-        let start = range.start.min(self.size) / unit * unit;
-        let end = range
-            .end
-            .checked_next_multiple_of(LARGEST_FOLIO)
-            .filter(|end| *end < self.size)
-            .unwrap_or(u64::MAX);
-        let old = &self.table.withheld;
-        let withheld =
-            if old.is_empty() { start..end } else { start.min(old.start)..end.max(old.end) };
-        if withheld != *old {
-            let table = Table { withheld: withheld.clone(), ..self.table.clone() };
-            file.mapping.publish(table.clone());
-            self.drop_stale(fd, withheld);
-            self.table = table;
+        let range = self.reach(file, fd, range);
+        if self.table.withheld.covers(&range) {
+            return;
         }
+        let old = self.table.withheld.clone();
+        self.table.withheld = old.with(range.clone());
+        self.publish(file);
+        // A command in flight touches no block for a hole, and can have left no page of one stale.
+        if !old.gaps(range.clone()).all(|gap| self.table.extents.is_hole(&gap)) {
+            self.await_commands();
+            self.drop_stale(fd, old.gaps(range));
+        }
+    }
+
+    /// `range`, and the rest of the folios that the kernel may use for it.
+    fn reach(&self, file: &OwnedFile, fd: BorrowedFd<'_>, range: &Range<u64>) -> Range<u64> {
+        // Going past the end of a file zeroes the rest of its last block, in the cache.
+        let (start, unit) = (range.start.min(self.size), file.volume.unit);
+        // A folio that is cached already may be of any size, and XFS may move all its blocks.
+        let moves_folio = |offset: u64| {
+            file.volume.reflink
+                && self.cache != Cache::Dropped
+                && page_cache::holds(fd, &(offset..offset + 1))
+        };
+        let (before, after) = if moves_folio(start) || moves_folio(range.end.saturating_sub(1)) {
+            (LARGEST_FOLIO, LARGEST_FOLIO)
+        } else {
+            // A new one starts where it is needed, and is no larger than the call (`fgf_set_order`).
+            (unit, (range.end - range.start).clamp(unit, LARGEST_FOLIO).next_power_of_two())
+        };
+        let end = range.end.checked_next_multiple_of(after).filter(|end| *end < self.size);
+        start / before * before..end.unwrap_or(u64::MAX)
     }
 
     /// Records a change made through the file system, which has set mtime itself.
@@ -175,10 +187,10 @@ impl Direct {
         (self.changed_at, self.stamped) = (Instant::now(), None);
     }
 
-    /// Gives the withheld range back to the device.
+    /// Gives the withheld ranges back to the device.
     pub fn restore(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) -> Result<(), Reason> {
-        self.map(file, fd, self.table.withheld.clone())?;
-        (self.table.withheld, self.misses) = (0..0, 0);
+        self.map(file, fd, &self.table.withheld.clone())?;
+        (self.table.withheld, self.misses) = (Ranges::NONE, 0);
         if self.cache == Cache::InUse {
             self.cache = Cache::Clean;
         }
@@ -193,35 +205,36 @@ impl Direct {
         fd: BorrowedFd<'_>,
         range: Range<u64>,
     ) -> Result<(), Reason> {
-        self.map(file, fd, range)?;
+        self.map(file, fd, &range.into())?;
         self.publish(file);
         Ok(())
     }
 
-    /// Writes `range` back, and reads its extents into the unpublished table.
-    fn map(
-        &mut self,
-        file: &OwnedFile,
-        fd: BorrowedFd<'_>,
-        range: Range<u64>,
-    ) -> Result<(), Reason> {
+    /// Writes `ranges` back, and reads their extents into the unpublished table. It gives up as soon
+    /// as an outsider waits for the lease.
+    fn map(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>, ranges: &Ranges) -> Result<(), Reason> {
         let failed = |errno: Errno| Step::WriteBack.failed(errno);
-        page_cache::write_back(fd, &range)
+        // No page between the ranges is dirty, so these calls cost nothing for the gaps.
+        let Some(hull) = ranges.hull() else { return Ok(()) };
+        page_cache::write_back(fd, &hull)
             .inspect_err(|errno| file.shared.note_failure(*errno))
             .map_err(failed)?;
         if self.cache == Cache::Dropped
-            && !page_cache::evict(fd, &range, Duration::ZERO).map_err(failed)?
+            && !page_cache::evict(fd, &hull, Duration::ZERO).map_err(failed)?
         {
             return Err(Reason::Cached);
         }
         self.size = fstat(fd).map_err(failed)?.st_size as u64;
-        let inside = range.start..range.end.min(self.size.next_multiple_of(file.volume.unit));
-        let extents = byway_fmap::read_extents(fd, inside)?;
-        if !extents.iter().all(|extent| file.volume.reaches(extent.address + extent.len)) {
-            return Err(Cause::VolumeGrown.into());
+        for range in ranges.iter() {
+            let inside = range.start..range.end.min(self.size.next_multiple_of(file.volume.unit));
+            let extents = byway_fmap::read_extents_while(fd, inside, || lease::is_intact(fd))?;
+            let extents = extents.ok_or(CONTENDED)?;
+            if !extents.iter().all(|extent| file.volume.reaches(extent.address + extent.len)) {
+                return Err(Cause::VolumeGrown.into());
+            }
+            self.table.extents = self.table.extents.replace(range, &extents);
         }
-        (self.table.extents, self.table.size) =
-            (self.table.extents.replace(range, &extents), self.size);
+        self.table.size = self.size;
         Ok(())
     }
 
@@ -248,8 +261,8 @@ impl Direct {
             return Ok(());
         }
         if self.cache != Cache::Dropped {
-            for part in self.served(WHOLE) {
-                if !page_cache::evict(fd, &part, Duration::ZERO)? {
+            for gap in self.table.withheld.clone().gaps(WHOLE) {
+                if !page_cache::evict(fd, &gap, Duration::ZERO)? {
                     self.cache = Cache::InUse;
                     return Ok(());
                 }
@@ -265,6 +278,7 @@ impl Direct {
     pub fn forbid_writes(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) {
         if std::mem::take(&mut self.table.writable) {
             self.publish(file);
+            self.await_commands();
             self.stamp(file, fd);
         }
     }

@@ -22,6 +22,7 @@ use crate::page_cache;
 
 /// From this size, a file in RAM grows quickest with `O_DIRECT`. One on a disk does through the
 /// cache, with writeback started at once so that the disk works while the next write is prepared.
+/// Smaller writes all go through the cache, where they wait for no medium.
 const LARGE_WRITE: usize = 128 << 10;
 /// Preallocation lets go of the lock after each piece of this size.
 const ZEROS_ON_DISK: u64 = 4 << 20;
@@ -41,10 +42,17 @@ pub struct ClientFile {
 impl KernelFile for ClientFile {
     fn read_cached(&self, offset: u64, buffer: View<'_>) -> bool {
         let phase = self.file.phase.try_read();
-        let open = phase.as_ref().and_then(|phase| phase.open()).filter(|open| open.route.is_err());
+        let range = offset..offset + buffer.len() as u64;
+        // After a sync, restoring is cheap and a worker does that instead.
+        let is_relayed = |direct: &Direct| {
+            direct.table.withheld.covers(&range) && self.file.shared.has_unsynced_changes()
+        };
+        let open = phase.as_ref().and_then(|phase| phase.open());
+        let open =
+            open.filter(|open| !open.o_direct && open.route.as_ref().ok().is_none_or(is_relayed));
         // Even a read that must not wait starts the I/O for what is missing, which can.
         open.is_some_and(|open| {
-            page_cache::holds(open.fd.as_fd(), &(offset..offset + buffer.len() as u64))
+            page_cache::holds(open.fd.as_fd(), &range)
                 && buffer.read_without_waiting(&open.fd, offset) == Ok(buffer.len())
         })
     }
@@ -149,7 +157,7 @@ impl ClientFile {
         direct.withhold(&self.file, open.fd.as_fd(), range);
     }
 
-    /// Releases `locks` and restores the withheld range, for a command that the device can then serve.
+    /// Releases `locks` and restores the withheld ranges, for a command that the device can then serve.
     fn restore<L>(&self, locks: L) -> Served {
         drop(locks);
         self.file.refresh();
@@ -277,9 +285,7 @@ impl ClientFile {
     fn bypasses_cache(&self, direct: &Direct, range: &Range<u64>, data: View<'_>) -> bool {
         let unit = self.file.volume.unit;
         let fits = range.end <= direct.size
-            || (range.start <= direct.size
-                && data.len() >= LARGE_WRITE
-                && self.file.volume.is_in_memory());
+            || (range.start <= direct.size && self.file.volume.is_in_memory());
         let mut runs = std::iter::successors(
             Some((range.start, direct.table.extents.at(range.start))),
             |(at, run)| {
@@ -288,7 +294,7 @@ impl ClientFile {
                     .map(|next| (next, direct.table.extents.at(next)))
             },
         );
-        fits && !range.is_empty()
+        fits && data.len() >= LARGE_WRITE
             && !direct.has_pages_in_use()
             && (range.start | range.end).is_multiple_of(unit)
             && (range.end <= direct.size || direct.size.is_multiple_of(unit))

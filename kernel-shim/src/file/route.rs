@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use byway_fmap::Ranges;
 use byway_nvme::control::{Cause, Reason, Route, Step};
 use byway_nvme_emu::spawn_vital;
 use rustix::io::Errno;
@@ -17,6 +18,8 @@ use crate::sys::lease;
 
 const FIRST_RETRY: Duration = Duration::from_micros(100);
 const LAST_RETRY: Duration = Duration::from_secs(2);
+/// After this many retries, which take 50 ms, whoever has the file open is not just visiting.
+const RETRIES_BEFORE_RECALL: u32 = 9;
 /// More dirty data than this is written back outside the lock, where it delays no outsider.
 const QUICK_WRITEBACK: u64 = 1 << 20;
 
@@ -74,10 +77,9 @@ impl OwnedFile {
         written_back: bool,
     ) -> Result<(), AttachError> {
         let fd = open.fd.as_fd();
-        let too_dirty = || {
-            !written_back
-                && page_cache::unwritten_bytes(fd, &WHOLE)
-                    .is_ok_and(|bytes| bytes > QUICK_WRITEBACK)
+        let too_dirty = |ranges: &Ranges| {
+            let bytes = |range| page_cache::unwritten_bytes(fd, &range).unwrap_or(0);
+            !written_back && ranges.iter().map(bytes).sum::<u64>() > QUICK_WRITEBACK
         };
         self.check_running(fd)?;
         // Even a relayed file has the mark, by which the gate hears of an `execve`.
@@ -94,7 +96,7 @@ impl OwnedFile {
             } else if stalled {
                 self.services.pool.set_timer(self, STALL);
                 Ok(())
-            } else if too_dirty() {
+            } else if too_dirty(&direct.table.withheld) {
                 Err(AttachError::Dirty)
             } else {
                 Ok(direct.restore(self, fd)?)
@@ -107,7 +109,7 @@ impl OwnedFile {
             Errno::AGAIN => CONTENDED,
             errno => Step::Lease.failed(errno).into(),
         })?;
-        let direct = if too_dirty() {
+        let direct = if too_dirty(&WHOLE.into()) {
             Err(AttachError::Dirty)
         } else {
             self.protect(fd).and_then(|()| Direct::attach(self, fd)).map_err(AttachError::from)
@@ -144,7 +146,8 @@ impl OwnedFile {
     /// Withdraws the table and gives up the lease, if there is one.
     pub(super) fn release(&self, open: &mut Description, reason: Reason) {
         open.clear_o_direct();
-        if let Ok(direct) = std::mem::replace(&mut open.route, Err(reason)) {
+        // It is dropped last, so that no outsider waits while a large table is freed.
+        if let Ok(mut direct) = std::mem::replace(&mut open.route, Err(reason)) {
             direct.withdraw(self, open.fd.as_fd());
             self.release_lease(open.fd.as_fd());
         }
@@ -162,9 +165,13 @@ impl OwnedFile {
     pub fn on_timer(self: &Arc<Self>) {
         let rest =
             self.phase.read().open().and_then(|open| open.route.as_ref().ok()?.time_to_restore());
-        match rest {
-            Some(delay) => self.services.pool.set_timer(self, delay),
-            None => drop(self.refresh()),
+        if let Some(delay) = rest {
+            self.services.pool.set_timer(self, delay);
+        } else if self.refresh() == Route::Kernel(CONTENDED)
+            && self.retries.load(Relaxed) > RETRIES_BEFORE_RECALL
+        {
+            // The recall that a client sent may have come while the other descriptor was in use.
+            self.files.recalls.broadcast(self.inode);
         }
     }
 

@@ -1,5 +1,6 @@
 //! Layouts in which a file's extents mislead.
 
+mod holes;
 mod page_cache;
 
 use std::fs::{self, File};

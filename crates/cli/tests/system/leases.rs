@@ -1,5 +1,7 @@
 //! Outsiders always get in, promptly, whatever state the daemon is in.
 
+mod recalls;
+
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
