@@ -11,7 +11,8 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result};
-use byway_preload_setup::{Ledger, Settings, VARIABLE, Volume};
+use byway_client::{Session, Urgency};
+use byway_preload_setup::{ASAN_OPTION, Ledger, Settings, VARIABLE, Volume};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
@@ -23,7 +24,7 @@ use crate::printable;
 /// The arguments of `byway run`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Afterwards, print how much of each file's I/O went direct, and why the rest did not
+    /// Afterwards, print how much of each file's I/O took each route, and why
     #[arg(long)]
     report: bool,
     /// Move only files that match: a name such as '*.sst', a folder, or a path
@@ -35,7 +36,7 @@ pub struct Args {
     /// Move each file after its first read or write, and keep it even if that is slower
     #[arg(long)]
     eager: bool,
-    /// Move files even if the program's own code holds system calls; it must not use them on those
+    /// Move files even if the program or its libraries hold system calls; they must not use them on those
     #[arg(long)]
     assume_libc: bool,
     #[command(flatten)]
@@ -63,16 +64,17 @@ fn pattern(text: &str) -> Result<String> {
 pub fn run(args: Args) -> Result<()> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
-    let ledger = args.report.then(|| tempfile::NamedTempFile::with_prefix("byway-report-"));
-    let ledger = ledger.transpose().context("cannot make a file for the report")?;
-    let is_preloaded = preload(&mut command, &args, ledger.as_ref().map(|file| file.path().into()))
+    let ledger = args.report.then(library::ledger_file).transpose();
+    let ledger = ledger.context("cannot make a file for the report")?;
+    let path = ledger.as_ref().map(|(file, _)| file.path().into());
+    let is_preloaded = preload(&mut command, &args, path)
         .inspect_err(|error| warn(&format!("running without Byway: {error:#}")))
         .is_ok();
     let Some(file) = ledger.filter(|_| is_preloaded) else {
         let error = command.exec();
         exit_unstarted(&command, &error);
     };
-    let ledger = Ledger::map(file.as_file())?;
+    let ledger = Ledger::map(file.0.as_file())?;
     let status = supervise(&mut command);
     drop(file);
     let status = status.unwrap_or_else(|error| exit_unstarted(&command, &error));
@@ -87,6 +89,12 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn preload(command: &mut Command, args: &Args, ledger: Option<OsString>) -> Result<()> {
+    // The command can do without the daemon, so it does not wait long for one that is stopped.
+    if let Err(error) = Session::connect(&args.socket.path(), Urgency::Optional)
+        && matches!(error.kind(), io::ErrorKind::ConnectionAborted | io::ErrorKind::WouldBlock)
+    {
+        return Err(error).context("the daemon may be stopped");
+    }
     let served = args.socket.connect()?.status()?.volumes;
     let volumes =
         served.iter().filter(|volume| volume.unsupported.is_none()).filter_map(|volume| {
@@ -103,7 +111,13 @@ fn preload(command: &mut Command, args: &Args, ledger: Option<OsString>) -> Resu
         ledger,
     };
     let libraries = library::add_to(&std::env::var_os("LD_PRELOAD").unwrap_or_default())?;
+    // The library sets this default too, but a program's own defaults would hide those.
+    let mut asan_options = OsStr::from_bytes(ASAN_OPTION.to_bytes()).to_owned();
+    if let Some(options) = std::env::var_os("ASAN_OPTIONS") {
+        asan_options.extend([":".into(), options]);
+    }
     command
+        .env("ASAN_OPTIONS", asan_options)
         .env("LD_PRELOAD", libraries)
         .env(OsStr::from_bytes(VARIABLE.to_bytes()), settings.encode());
     Ok(())

@@ -3,17 +3,23 @@
 //! Results are libc's: -1 with `errno` set. A moved descriptor takes only the calls that are sure to
 //! be valid. For any other it returns to the kernel, whose error is then the real one.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
-use crate::link::{Control, Lane, Window};
+use byway_client::sample::Timer;
+use byway_client::{BlockingQueue, Control, Failure, WindowKey};
+use byway_nvme::vendor::Handle;
+use byway_preload_setup::Route;
+use byway_route::{Kind, Operation, Reason};
 
-use crate::policy::{self, Sampler, Transfer};
+use crate::connection::QUEUES;
 use crate::process::{self, exclusive};
-use crate::table::{NO_POSITION, Slot, State};
-use crate::{lanes, moves, sys};
+use crate::table::{FdEntry, NO_POSITION, Tracking};
+use crate::{lost_writes, moves, sys, usage};
 
+/// How often one call waits for a lease that others keep breaking.
+const MAX_LEASE_WAITS: u32 = 3;
 /// The most that the kernel moves in one call.
 const MAX_CALL: usize = 0x7fff_f000;
 /// Every file system that Byway serves allows this offset.
@@ -26,41 +32,47 @@ pub enum Attempt {
     Kernel(&'static str),
     /// The descriptor is changing hands.
     Again,
-    /// No lane was free, or the lane had lost its link.
-    NoLane,
+    /// No queue was free, or the session has ended.
+    NoQueue,
+    /// It would change a file that has no lease.
+    NoLease(RawFd),
     /// The daemon knows no such window.
-    Refused(Window),
+    Gone(WindowKey),
 }
+
+/// A descriptor's number, and its entry.
+pub type Open = (RawFd, &'static FdEntry);
 
 const UNUSUAL: Attempt = Attempt::Kernel("the program made a call that only the kernel can answer");
 
 /// Runs a call by whichever route its descriptor is on.
 #[inline(always)]
 pub fn call(
-    slot: &'static Slot,
+    entry: &'static FdEntry,
     mut moved: impl FnMut() -> Attempt,
     native: impl FnOnce() -> isize,
 ) -> isize {
+    let mut lease_waits = 0;
     while process::is_program() {
-        let attempt = match slot.state() {
-            State::Moved => moved(),
-            State::Watched => {
-                // A move changes the state and then waits for the count, so one sees the other.
-                let caller = Caller::new(slot);
-                if slot.state() == State::Watched {
+        let attempt = match entry.tracking() {
+            Tracking::Moved => moved(),
+            Tracking::Watched => {
+                // A move changes the tracking and then waits for the count, so one sees the other.
+                let caller = Caller::new(entry);
+                if entry.tracking() == Tracking::Watched {
                     let result = native();
                     drop(caller);
                     return result;
                 }
                 continue;
             }
-            State::Moving => Attempt::Again,
-            State::Ours => return sys::fail(libc::EBADF),
-            State::Native | State::Counted => break,
+            Tracking::Moving => Attempt::Again,
+            Tracking::Internal => return sys::fail(libc::EBADF),
+            Tracking::Untracked | Tracking::Counted => break,
         };
         match attempt {
             Attempt::Done(result) => return result,
-            setback if recover(slot, &setback) => {}
+            failed if recover(entry, &failed, &mut lease_waits) => {}
             _ => break,
         }
     }
@@ -68,13 +80,13 @@ pub fn call(
 }
 
 /// Keeps a watched descriptor from moving.
-struct Caller(&'static Slot);
+struct Caller(&'static FdEntry);
 
 impl Caller {
     #[inline]
-    fn new(slot: &'static Slot) -> Self {
-        slot.callers.fetch_add(1, SeqCst);
-        Self(slot)
+    fn new(entry: &'static FdEntry) -> Self {
+        entry.callers.fetch_add(1, SeqCst);
+        Self(entry)
     }
 }
 
@@ -87,39 +99,48 @@ impl Drop for Caller {
 
 /// Removes whatever stopped a call. Returns false in a process that cannot.
 #[cold]
-fn recover(slot: &Slot, setback: &Attempt) -> bool {
+fn recover(entry: &FdEntry, failed: &Attempt, lease_waits: &mut u32) -> bool {
     exclusive(|process| {
         process.notice_lost_daemon();
-        let (State::Moved, Some(link), Some(file)) = (slot.state(), &process.link, slot.identity())
+        let (Tracking::Moved, Some(session), Some(file)) =
+            (entry.tracking(), process.connection.session(), entry.identity())
         else {
             return;
         };
-        let reason = match *setback {
-            Attempt::Kernel(reason) => reason,
-            Attempt::NoLane if lanes::provide(link).is_err() => "a thread could not get a queue",
-            Attempt::Refused(window) if window == slot.window() => "the daemon dropped it",
+        let reason = match *failed {
+            Attempt::Kernel(reason) => reason.into(),
+            Attempt::NoQueue if QUEUES.with_any(session, |_| ()).is_err() => {
+                "a thread could not get a queue".into()
+            }
+            Attempt::NoLease(fd) => {
+                *lease_waits += 1;
+                match moves::await_lease(process, fd) {
+                    None if *lease_waits < MAX_LEASE_WAITS => return,
+                    reason => reason.unwrap_or(Reason::OpenElsewhere { process: None }).to_string(),
+                }
+            }
+            Attempt::Gone(window) if window == entry.window() => "the daemon dropped it".into(),
             _ => return,
         };
-        moves::bring_back_file(process, file, reason);
+        moves::bring_back_file(process, file, &reason);
     })
     .is_some()
 }
 
 #[inline(always)]
-fn on_lane(
-    slot: &Slot,
-    action: impl FnOnce(&mut Lane, &mut Sampler, Window) -> Option<io::Result<usize>>,
+fn on_queue(
+    (fd, entry): Open,
+    action: impl FnOnce(&mut BlockingQueue, Handle) -> Result<usize, Failure>,
 ) -> Attempt {
-    let mut held = lanes::take();
-    let Some((lane, sampler)) = held.as_mut().and_then(|held| held.as_mut()) else {
-        return Attempt::NoLane;
-    };
-    let window = slot.window();
-    match action(lane, sampler, window) {
+    let window = entry.window();
+    match QUEUES.with_free(window.serial(), |queue| action(queue, window.handle())) {
+        None => Attempt::NoQueue,
         Some(Ok(len)) => Attempt::Done(len as isize),
-        Some(Err(error)) => Attempt::Done(sys::fail(error.raw_os_error().unwrap_or(libc::EIO))),
-        None if lane.is_alive() => Attempt::Refused(window),
-        None => Attempt::NoLane,
+        Some(Err(Failure::Io(error))) => {
+            Attempt::Done(sys::fail(error.raw_os_error().unwrap_or(libc::EIO)))
+        }
+        Some(Err(Failure::NoLease)) => Attempt::NoLease(fd),
+        Some(Err(Failure::Gone)) => Attempt::Gone(window),
     }
 }
 
@@ -132,7 +153,7 @@ pub enum Buffers<'a> {
 impl Buffers<'_> {
     /// Their length, if a transfer at `offset` is one that the kernel would carry out in full.
     #[inline(always)]
-    fn check(&self, slot: &Slot, offset: u64) -> Option<usize> {
+    fn check(&self, entry: &FdEntry, offset: u64) -> Option<usize> {
         let add = |(len, bits): (usize, usize), part: &[u8]| {
             (len.saturating_add(part.len()), bits | part.len() | part.as_ptr().addr())
         };
@@ -144,112 +165,147 @@ impl Buffers<'_> {
                 (parts.iter().map(|part| &**part).fold((0, 0), add), libc::O_RDONLY)
             }
         };
-        let is_plain = slot.flags.load(Relaxed) & libc::O_ACCMODE != forbidden
-            && (bits as u32 | offset as u32) & slot.unaligned.load(Relaxed) == 0
+        let is_plain = entry.flags.load(Relaxed) & libc::O_ACCMODE != forbidden
+            && (bits as u32 | offset as u32) & entry.unaligned.load(Relaxed) == 0
             && len <= MAX_CALL
             && offset < MAX_OFFSET;
         is_plain.then_some(len)
     }
 }
 
-/// A read or a write, at `offset` or else at the descriptor's position. `buffers` is asked only of a
-/// moved descriptor, and gives `None` for arguments that the kernel should judge.
+/// A read or a write, at `offset` or else at the descriptor's position, of `len` bytes if that is
+/// known. `buffers` is asked only of a moved descriptor, and gives `None` for arguments that the
+/// kernel should judge.
 #[inline(always)]
 pub fn transfer<'a>(
-    (fd, slot): (RawFd, &'static Slot),
-    is_write: bool,
-    offset: Option<u64>,
+    open @ (fd, entry): Open,
+    (kind, offset, len): (Kind, Option<u64>, usize),
     mut buffers: impl FnMut() -> Option<Buffers<'a>>,
-    native: impl FnOnce() -> isize,
+    native: impl Fn() -> isize,
 ) -> isize {
-    let (mut is_losing, mut is_due) = (false, false);
+    let is_due = std::cell::Cell::new(false);
     let moved = || {
         sys::cancellation_point();
         let Some(mut buffers) = buffers() else { return UNUSUAL };
-        let at = offset.unwrap_or_else(|| slot.position.load(SeqCst));
-        match (buffers.check(slot, at), offset, &buffers) {
+        let at = offset.unwrap_or_else(|| entry.position.load(SeqCst));
+        match (buffers.check(entry, at), offset, &buffers) {
             _ if at == NO_POSITION && offset.is_none() => Attempt::Again,
             (None, ..) => UNUSUAL,
-            (Some(len), None, Buffers::Write(parts)) => stream((fd, slot), parts, at, len),
-            (Some(len), ..) => match transfer_at(slot, &mut buffers, at, len, &mut is_losing) {
-                // Reading again is harmless, so a read that lost a race for the position does that.
-                Attempt::Done(read @ 1..)
-                    if offset.is_none() && !advance(slot, at, read as u64) =>
-                {
-                    Attempt::Again
+            (Some(len), None, Buffers::Write(parts)) => stream(open, parts, at, len),
+            (Some(len), ..) => {
+                match transfer_at(open, &mut buffers, Operation::new(kind, at, len), &is_due) {
+                    // Reading again is harmless, so a read that lost a race for the position does.
+                    Attempt::Done(read @ 1..)
+                        if offset.is_none() && !advance(entry, at, read as u64) =>
+                    {
+                        Attempt::Again
+                    }
+                    attempt => attempt,
                 }
-                attempt => attempt,
-            },
+            }
         }
     };
-    let result = call(slot, moved, || {
-        let started = slot.usage.clock();
+    let local = || {
+        let timer = entry.usage.timer(Operation::new(kind, offset.unwrap_or(0), len));
         let result = native();
         if let Ok(len) = usize::try_from(result) {
-            slot.count(false, len);
-            is_due = slot.usage.note_native(Transfer { is_write, offset, len }, started);
+            entry.count(Route::Local, len);
+            is_due.set(match timer {
+                Some(timer) => record_local(open, timer, offset, len),
+                None => entry.usage.count_down(),
+            });
         }
         result
-    });
-    if is_losing {
-        policy::give_up(fd, slot);
-    } else if is_due
-        && slot.state() == State::Watched
-        && exclusive(|process| policy::consider(process, fd, slot)).is_none()
-    {
-        slot.change(State::Watched, slot.settled());
+    };
+    let result = match (offset, entry.tracking()) {
+        // No move need wait for a call that leaves the position alone. If the descriptor has moved
+        // by the time that the kernel looks, the call fails with EBADF, and starts again.
+        (Some(_), Tracking::Watched) => {
+            let errno = sys::errno();
+            match local() {
+                -1 if sys::errno() == libc::EBADF => {
+                    sys::set_errno(errno);
+                    call(entry, moved, local)
+                }
+                result => result,
+            }
+        }
+        _ => call(entry, moved, local),
+    };
+    if is_due.get() {
+        usage::review(fd, entry);
     }
     result
 }
 
+/// Returns whether a review is due.
+#[inline(never)]
+fn record_local((fd, entry): Open, timer: Timer, offset: Option<u64>, len: usize) -> bool {
+    let mut sample = timer.stop(1, false);
+    let operation = &mut sample.operation;
+    // A vectored call's length was not known when it was chosen, at the rate for short calls.
+    let weight = operation.sampling_rate();
+    operation.len = len;
+    if offset.is_none() && operation.kind == Kind::Write {
+        operation.offset = rustix::fs::tell(sys::borrow(fd))
+            .map_or(u64::MAX, |end| end.saturating_sub(len as u64));
+    }
+    let repeats = (operation.sampling_rate() / weight).max(1);
+    entry.tracking() == Tracking::Counted || (0..repeats).any(|_| entry.usage.record(sample, false))
+}
+
 #[inline]
-fn advance(slot: &Slot, from: u64, len: u64) -> bool {
-    slot.position.compare_exchange(from, from + len, SeqCst, SeqCst).is_ok()
+fn advance(entry: &FdEntry, from: u64, len: u64) -> bool {
+    entry.position.compare_exchange(from, from + len, SeqCst, SeqCst).is_ok()
 }
 
 #[inline(always)]
 fn transfer_at(
-    slot: &Slot,
+    open @ (_, entry): Open,
     buffers: &mut Buffers<'_>,
-    offset: u64,
-    len: usize,
-    is_losing: &mut bool,
+    operation @ Operation { offset, len, .. }: Operation,
+    is_due: &std::cell::Cell<bool>,
 ) -> Attempt {
-    on_lane(slot, |lane, sampler, window| {
-        let started = sampler.clock();
-        let (result, sync) = match buffers {
-            Buffers::Read(parts) => (lane.read(window, offset, parts, len)?, 0),
+    on_queue(open, |queue, handle| {
+        let timer = entry.usage.timer(operation);
+        let (len, relayed, sync) = match buffers {
+            Buffers::Read(parts) => {
+                (queue.read(handle, offset, parts, len)?, Route::RelayedRead, None)
+            }
             Buffers::Write(parts) => {
-                (lane.write(window, offset, parts, len)?, slot.flags.load(Relaxed) & libc::O_SYNC)
+                let sync = Control::after_write(entry.flags.load(Relaxed));
+                (queue.write(handle, offset, parts, len)?, Route::RelayedWrite, sync)
             }
         };
-        let Ok(moved) = result else { return Some(result) };
-        slot.count(!lane.took_kernel_route(), moved);
-        if sync != 0 {
-            let sync = if sync == libc::O_SYNC { Control::SyncAll } else { Control::SyncData };
-            if let Err(error) = lane.control(window, sync)? {
-                return Some(Err(error));
-            }
+        let was_relayed = queue.was_relayed();
+        if let Some(sync) = sync {
+            queue.call(&sync.encode(handle))?;
         }
-        *is_losing = started.is_some_and(|started| slot.usage.note_moved(started, moved));
-        Some(result)
+        entry.count(if was_relayed { relayed } else { Route::Direct }, len);
+        is_due.set(match timer {
+            Some(timer) => entry.usage.record(timer.stop(1, was_relayed), true),
+            None => entry.usage.count_down(),
+        });
+        Ok(len)
     })
 }
 
 /// A write at the position claims its range first, so that no other lands there, and then is a
 /// positional write by whatever route the descriptor has.
 #[inline(never)]
-fn stream(open: (RawFd, &'static Slot), parts: &[IoSlice<'_>], at: u64, len: usize) -> Attempt {
-    let (fd, slot) = (sys::borrow(open.0), open.1);
-    if !advance(slot, at, len as u64) {
+fn stream(open: Open, parts: &[IoSlice<'_>], at: u64, len: usize) -> Attempt {
+    let (fd, entry) = (sys::borrow(open.0), open.1);
+    if !advance(entry, at, len as u64) {
         return Attempt::Again;
     }
     let written = transfer(
         open,
-        true,
-        Some(at),
+        (Kind::Write, Some(at), len),
         || Some(Buffers::Write(parts)),
         || {
+            if lost_writes::fails_write(open.0, false) {
+                return sys::fail(libc::EIO);
+            }
             rustix::io::pwritev(fd, parts, at)
                 .map_or_else(|errno| sys::fail(errno.raw_os_error()), |len| len as isize)
         },
@@ -264,14 +320,9 @@ fn stream(open: (RawFd, &'static Slot), parts: &[IoSlice<'_>], at: u64, len: usi
 }
 
 /// `lseek`.
-pub fn seek(
-    (fd, slot): (RawFd, &'static Slot),
-    step: i64,
-    whence: i32,
-    native: impl FnOnce() -> isize,
-) -> isize {
+pub fn seek((fd, entry): Open, step: i64, whence: i32, native: impl FnOnce() -> isize) -> isize {
     let moved = || {
-        let position = slot.position.load(SeqCst);
+        let position = entry.position.load(SeqCst);
         let from = match whence {
             _ if position == NO_POSITION => return Attempt::Again,
             libc::SEEK_SET => Some(0),
@@ -282,70 +333,87 @@ pub fn seek(
             _ => return Attempt::Kernel("the program looked for its holes"),
         };
         match from.and_then(|from| from.checked_add_signed(step)) {
-            Some(to @ ..MAX_OFFSET) => slot
+            Some(to @ ..MAX_OFFSET) => entry
                 .position
                 .compare_exchange(position, to, SeqCst, SeqCst)
                 .map_or(Attempt::Again, |_| Attempt::Done(to as isize)),
             _ => UNUSUAL,
         }
     };
-    call(slot, moved, || {
-        if (step, whence) != (0, libc::SEEK_CUR) {
-            slot.usage.note_seek();
-        }
-        native()
-    })
+    call(entry, moved, native)
 }
 
-fn is_writable(slot: &Slot) -> bool {
-    slot.flags.load(Relaxed) & libc::O_ACCMODE != libc::O_RDONLY
+fn is_writable(entry: &FdEntry) -> bool {
+    entry.flags.load(Relaxed) & libc::O_ACCMODE != libc::O_RDONLY
 }
 
 /// A sync, `ftruncate` or `fallocate`.
-pub fn control(slot: &'static Slot, control: Control, native: impl FnOnce() -> isize) -> isize {
+pub fn control(
+    open @ (fd, entry): Open,
+    control: Control,
+    native: impl FnOnce() -> isize,
+) -> isize {
     // The others must not run twice, as a command may if the daemon dies under it.
     const REPEATABLE: i32 =
         libc::FALLOC_FL_KEEP_SIZE | libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE;
+    let (mut was_moved, mut was_relayed) = (false, false);
     let moved = || {
         let is_plain = match control {
-            Control::Resize(size) => is_writable(slot) && size < MAX_OFFSET,
+            Control::Resize(size) => is_writable(entry) && size < MAX_OFFSET,
             Control::Allocate(mode, offset, len) => {
-                is_writable(slot) && mode & !REPEATABLE == 0 && len > 0 && offset | len < MAX_OFFSET
+                is_writable(entry)
+                    && mode & !REPEATABLE == 0
+                    && len > 0
+                    && offset | len < MAX_OFFSET
             }
             _ => true,
         };
-        if is_plain {
-            on_lane(slot, |lane, _, window| lane.control(window, control))
-        } else {
-            UNUSUAL
+        if !is_plain {
+            return UNUSUAL;
         }
+        on_queue(open, |queue, handle| {
+            let result = queue.call(&control.encode(handle))?;
+            (was_moved, was_relayed) = (true, queue.was_relayed());
+            Ok(result)
+        })
     };
-    call(slot, moved, native)
+    let timer = control.operation().and_then(|operation| entry.usage.timer(operation));
+    let result = call(entry, moved, native);
+    if let (Some(timer), 0..) = (timer, result)
+        && entry.usage.record(timer.stop(1, was_relayed), was_moved)
+    {
+        usage::review(fd, entry);
+    }
+    result
 }
 
-/// Makes mtime cover the writes so far, for a query that the stand-in can then answer.
-pub fn stamp(slot: &'static Slot) {
-    if slot.state() == State::Moved && is_writable(slot) {
+/// Makes mtime cover the writes so far, for a query that the `O_PATH` description can then answer.
+pub fn stamp(open @ (_, entry): Open) {
+    if entry.tracking() == Tracking::Moved && is_writable(entry) {
         let errno = sys::errno();
-        control(slot, Control::Stamp, || 0);
+        control(open, Control::Stamp, || 0);
         sys::set_errno(errno);
     }
 }
 
 /// A hint about the page cache, which a moved file does not use. `is_valid` is given its flags.
 pub fn hint(
-    slot: &'static Slot,
+    entry: &'static FdEntry,
     is_valid: impl Fn(i32) -> bool,
     native: impl FnOnce() -> isize,
 ) -> isize {
     call(
-        slot,
-        || if is_valid(slot.flags.load(Relaxed)) { Attempt::Done(0) } else { UNUSUAL },
+        entry,
+        || if is_valid(entry.flags.load(Relaxed)) { Attempt::Done(0) } else { UNUSUAL },
         native,
     )
 }
 
 /// A call that needs an ordinary descriptor, but leaves nothing behind that a later move would lose.
-pub fn visit(slot: &'static Slot, reason: &'static str, native: impl FnOnce() -> isize) -> isize {
-    call(slot, || Attempt::Kernel(reason), native)
+pub fn visit(
+    entry: &'static FdEntry,
+    reason: &'static str,
+    native: impl FnOnce() -> isize,
+) -> isize {
+    call(entry, || Attempt::Kernel(reason), native)
 }

@@ -4,14 +4,15 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
+use crate::connection::QUEUES;
 use crate::process::{self, exclusive};
-use crate::table::{self, Slot, State};
-use crate::{lanes, moves, sys};
+use crate::table::{self, FdEntry, Tracking};
+use crate::{moves, sys};
 
 /// A number that is never open, to hand to libc in place of one of Byway's own.
 pub const NOT_OPEN: RawFd = RawFd::MAX;
 
-/// Starts watching what `open` has returned. The standard streams stay native, since stdio reaches
+/// Starts watching what `open` has returned. The standard streams stay local, since stdio reaches
 /// them from inside libc.
 #[inline]
 pub fn opened(fd: RawFd, flags: i32) -> RawFd {
@@ -20,38 +21,74 @@ pub fn opened(fd: RawFd, flags: i32) -> RawFd {
         && process::has_started()
         && process::is_program()
         // A sandbox may forbid the calls that watching makes.
-        && (!process::is_retired() || process::ledger().is_some())
-        && let Some(slot) = table::enter(fd, State::Watched)
+        && (!process::are_moves_disabled() || process::ledger().is_some())
+        && let Some(entry) = table::enter(fd, Tracking::Watched)
         && process::ledger().is_some()
     {
-        exclusive(|process| moves::examine(process, fd, slot));
+        exclusive(|process| moves::examine(process, fd, entry));
     }
     fd
+}
+
+/// Has the report count the calls on descriptors that the process started with.
+pub fn count_inherited() {
+    exclusive(|process| {
+        let names = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+        let numbers: Vec<RawFd> =
+            names.filter_map(|name| name.file_name().to_str()?.parse().ok()).collect();
+        for fd in numbers {
+            if let Some(entry) = table::enter(fd, Tracking::Watched) {
+                moves::examine(process, fd, entry);
+                moves::keep_local(process, entry, "a process inherited it");
+            }
+        }
+    });
+}
+
+/// Has the report count the calls on `to`, which is or is about to be a duplicate of `from`.
+fn count_duplicate(from: RawFd, to: RawFd) {
+    if let Some(original) = table::find(from).filter(|it| it.tracking() == Tracking::Counted)
+        && table::find(to).is_none()
+        && process::is_program()
+        && let Some(entry) = table::enter(to, Tracking::Counted)
+    {
+        entry.set_account(original.account());
+    }
+}
+
+/// Runs `duplicate`, which gives a free number the description of `fd`.
+pub fn duplicating(fd: RawFd, duplicate: impl FnOnce(RawFd) -> RawFd) -> RawFd {
+    let new = duplicate(release(fd, "the program duplicated it"));
+    count_duplicate(fd, new);
+    new
 }
 
 /// Prepares for `close`, and returns the number to close.
 #[inline]
 pub fn closing(fd: RawFd) -> RawFd {
-    let Some(slot) = table::find(fd) else { return fd };
-    if slot.change(State::Watched, State::Native) || slot.change(State::Counted, State::Native) {
+    let Some(entry) = table::find(fd) else { return fd };
+    if entry.change(Tracking::Watched, Tracking::Untracked)
+        || entry.change(Tracking::Counted, Tracking::Untracked)
+    {
         return fd;
     }
     if process::is_library() {
-        slot.change(State::Ours, State::Native);
+        entry.change(Tracking::Internal, Tracking::Untracked);
         return fd;
     }
-    exclusive(|process| if forget(process, slot) { fd } else { NOT_OPEN }).unwrap_or(fd)
+    exclusive(|process| if forget(process, fd, entry) { fd } else { NOT_OPEN }).unwrap_or(fd)
 }
 
 /// Returns whether the descriptor is the program's.
-fn forget(process: &process::Process, slot: &Slot) -> bool {
-    if slot.change(State::Moved, State::Moving) {
-        moves::withdraw(process, slot);
-        moves::finish(slot, State::Native);
+fn forget(process: &mut process::Process, fd: RawFd, entry: &FdEntry) -> bool {
+    if entry.change(Tracking::Moved, Tracking::Moving) {
+        // As with the kernel, closing reports no lost write.
+        let _ = moves::close_window(process, fd, entry);
+        moves::finish(entry, Tracking::Untracked);
     }
-    slot.change(State::Watched, State::Native);
-    slot.change(State::Counted, State::Native);
-    slot.state() != State::Ours
+    entry.change(Tracking::Watched, Tracking::Untracked);
+    entry.change(Tracking::Counted, Tracking::Untracked);
+    entry.tracking() != Tracking::Internal
 }
 
 /// Closes the program's descriptors in a range that holds some of ours or some that we watch.
@@ -60,7 +97,7 @@ pub fn close_range(first: u32, last: u32) -> bool {
     let inside = || table::all().filter(|(fd, _)| (first..=last).contains(&(*fd as u32)));
     let close = |process: &mut process::Process| {
         let mut next = first;
-        for (ours, _) in inside().filter(|(_, slot)| !forget(process, slot)) {
+        for (ours, _) in inside().filter(|(fd, entry)| !forget(process, *fd, entry)) {
             if next < ours as u32 {
                 sys::close_range(next, ours as u32 - 1);
             }
@@ -74,33 +111,35 @@ pub fn close_range(first: u32, last: u32) -> bool {
 /// Makes a descriptor the kernel's for good, and returns the number to hand to libc.
 #[inline]
 pub fn release(fd: RawFd, reason: &str) -> RawFd {
-    table::find(fd).map_or(fd, |slot| if release_slot(slot, reason) { fd } else { NOT_OPEN })
+    table::find(fd).map_or(fd, |entry| if release_entry(entry, reason) { fd } else { NOT_OPEN })
 }
 
 #[inline(never)]
-fn release_slot(slot: &Slot, reason: &str) -> bool {
-    if slot.state() == State::Counted || !process::is_program() {
+fn release_entry(entry: &FdEntry, reason: &str) -> bool {
+    if entry.tracking() == Tracking::Counted || !process::is_program() {
         return true;
     }
-    if slot.change(State::Watched, slot.settled()) {
-        slot.explain(reason);
+    if entry.change(Tracking::Watched, entry.when_local()) {
+        entry.explain(reason);
     } else {
-        exclusive(|process| moves::settle(process, slot, reason));
+        exclusive(|process| moves::keep_local(process, entry, reason));
     }
-    slot.state() != State::Ours
+    entry.tracking() != Tracking::Internal
 }
 
 /// As [`release`], for a descriptor that will be closed where we cannot see it.
 pub fn lose(fd: RawFd, reason: &str) -> RawFd {
     let fd = release(fd, reason);
-    table::find(fd).map(|slot| slot.change(State::Counted, State::Native));
+    if let Some(entry) = table::find(fd).filter(|_| process::is_program()) {
+        entry.change(Tracking::Counted, Tracking::Untracked);
+    }
     fd
 }
 
 /// Prepares for `dup2(from, to)`, and returns the number to hand to libc for `to`. If that is one
 /// of Byway's own, Byway gets out of the way.
 pub fn replacing(from: RawFd, to: RawFd) -> RawFd {
-    let is_ours = || table::find(to).is_some_and(|slot| slot.state() == State::Ours);
+    let is_ours = || table::find(to).is_some_and(|entry| entry.tracking() == Tracking::Internal);
     let vacate = |process: &mut process::Process| {
         if is_ours() {
             process.disconnect("the program took the number of one of Byway's descriptors");
@@ -109,22 +148,29 @@ pub fn replacing(from: RawFd, to: RawFd) -> RawFd {
         let start = Instant::now();
         while is_ours() && start.elapsed() < Duration::from_secs(1) {
             std::thread::sleep(Duration::from_micros(100));
-            lanes::drop_dead();
+            QUEUES.drop_dead();
         }
         // Fill a free number now, or another thread's move could take it before libc does.
         if rustix::io::fcntl_getfd(sys::borrow(to)).is_err() {
             sys::replace(to, sys::borrow(from), true);
         }
     };
-    if to > 2 && !process::is_retired() {
+    if to > 2 && !process::are_moves_disabled() {
         exclusive(vacate);
     }
-    lose(to, "the program replaced it with dup2")
+    if from == to {
+        return release(to, "");
+    }
+    let to = lose(to, "");
+    count_duplicate(from, to);
+    to
 }
 
 /// Makes every open descriptor the kernel's for good.
 pub fn release_all(reason: &str) -> Option<()> {
-    exclusive(|process| table::all().for_each(|(_, slot)| moves::settle(process, slot, reason)))
+    exclusive(|process| {
+        table::all().for_each(|(_, entry)| moves::keep_local(process, entry, reason))
+    })
 }
 
 /// Releases the descriptors that a new program would inherit.
@@ -138,9 +184,10 @@ pub fn release_inheritable() {
 pub fn exiting() {
     if moves::any() {
         exclusive(|process| {
-            let writes = |slot: &Slot| slot.flags.load(Relaxed) & libc::O_ACCMODE != libc::O_RDONLY;
-            for (fd, slot) in table::all().filter(|(_, slot)| writes(slot)) {
-                moves::bring_back(process, fd, slot, "");
+            let writes =
+                |entry: &FdEntry| entry.flags.load(Relaxed) & libc::O_ACCMODE != libc::O_RDONLY;
+            for (fd, entry) in table::all().filter(|(_, entry)| writes(entry)) {
+                moves::bring_back(process, fd, entry, "");
             }
         });
     }
@@ -157,6 +204,9 @@ pub fn locking<T>(fd: RawFd, lock: impl FnOnce(RawFd) -> T) -> T {
     }
     const REASON: &str = "the program locked it";
     let fd = release(fd, REASON);
+    if let Some(entry) = table::find(fd) {
+        entry.explain(REASON);
+    }
     moves::LOCKERS.fetch_add(1, SeqCst);
     let _locker = Locker;
     if moves::any()

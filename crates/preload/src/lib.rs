@@ -1,7 +1,7 @@
 //! The library that `byway run` loads into unmodified programs. See docs/preload.md.
 //!
-//! A descriptor that the program opens is *watched*: its calls go to libc, and are counted. When
-//! `policy` sees a gain the file *moves*: the daemon gets it, and its number is left holding an
+//! A descriptor that the program opens is *watched*: its calls go to libc, and are sampled. When
+//! the cost model sees a gain the file *moves*: the daemon gets it, and its number is left holding an
 //! `O_PATH` descriptor, which does not stop the daemon's lease. Before any call that Byway does not
 //! serve, it gets an ordinary description again, at the same position.
 //!
@@ -16,16 +16,17 @@
 
 mod aio;
 mod calls;
+mod connection;
 mod descriptors;
 mod exports;
-mod lanes;
-mod link;
+mod instructions;
+mod lost_writes;
 mod moves;
-mod policy;
 mod process;
 mod program;
 mod sys;
 mod table;
+mod usage;
 
 #[global_allocator]
 static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;

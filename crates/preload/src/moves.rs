@@ -1,24 +1,27 @@
 //! Moving descriptors to the daemon and back. All of it runs under the process's lock.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use crate::link::Link;
+use byway_client::{Session, Urgency, Window};
 use byway_os::descriptor::{self, proc_path};
-use byway_route::{Reason, Route};
+use byway_route::{Reason, Route, Step};
 use rustix::fs::{AtFlags, FileType, OFlags, SeekFrom, StatxFlags};
 use rustix::io::FdFlags;
 
+use crate::connection::QUEUES;
+use crate::lost_writes;
 use crate::process::{self, Process};
+use crate::program::Verdict;
 use crate::sys::{self, borrow};
-use crate::table::{self, Identity, NO_POSITION, Slot, State};
-use crate::{lanes, program};
+use crate::table::{self, FdEntry, Identity, NO_POSITION, Tracking};
 
 /// How long a move waits for calls that are in the kernel.
-const CALLER_PATIENCE: Duration = Duration::from_millis(20);
+const CALLER_TIMEOUT: Duration = Duration::from_millis(20);
 /// `O_LARGEFILE` as the kernel reports it.
 const LARGE_FILE: u32 = 0o100_000;
 /// The flags that a new description can be given, and that a moved descriptor honours.
@@ -61,149 +64,187 @@ pub fn identify(fd: RawFd) -> Option<Identity> {
 }
 
 /// A descriptor that could move.
-pub struct Facts {
+pub struct Candidate {
     pub file: Identity,
     pub size: u64,
     pub flags: OFlags,
     pub is_in_memory: bool,
 }
 
-/// Looks at a watched descriptor, and stops watching one that can never move.
-pub fn examine(process: &mut Process, fd: RawFd, slot: &Slot) -> Option<Facts> {
+/// Looks at a watched or moved descriptor, and stops watching one that can never move.
+pub fn examine(process: &mut Process, fd: RawFd, entry: &FdEntry) -> Option<Candidate> {
+    let flags = match entry.tracking() {
+        Tracking::Watched => rustix::fs::fcntl_getfl(borrow(fd)).ok(),
+        Tracking::Moved => Some(OFlags::from_bits_retain(entry.flags.load(Relaxed) as u32)),
+        _ => return None,
+    };
     let settings = process::settings();
-    let facts = rustix::fs::fstat(borrow(fd)).ok().and_then(|status| {
+    let candidate = rustix::fs::fstat(borrow(fd)).ok().and_then(|status| {
         let volume = settings.volumes.iter().find(|volume| volume.device == status.st_dev)?;
-        (FileType::from_raw_mode(status.st_mode) == FileType::RegularFile).then_some(())?;
-        Some(Facts {
+        (FileType::from_raw_mode(status.st_mode) == FileType::RegularFile).then_some(Candidate {
             file: (status.st_dev, status.st_ino),
             size: status.st_size as u64,
-            flags: rustix::fs::fcntl_getfl(borrow(fd)).ok()?,
+            flags: flags?,
             is_in_memory: volume.is_in_memory,
         })
     });
-    let Some(facts) = facts else {
-        slot.change(State::Watched, State::Native);
+    let Some(candidate) = candidate else {
+        entry.change(Tracking::Watched, Tracking::Untracked);
         return None;
     };
     let needs_name = process::ledger().is_some()
         || !(settings.include.is_empty() && settings.exclude.is_empty());
-    let path = (needs_name && slot.identity() != Some(facts.file))
+    let path = (needs_name && entry.identity() != Some(candidate.file))
         .then(|| std::fs::read_link(proc_path(borrow(fd))).unwrap_or_default());
-    slot.set_identity(facts.file);
+    entry.set_identity(candidate.file);
     if let Some((ledger, path)) = process::ledger().zip(path.as_ref()) {
-        slot.set_account(ledger.account(path));
+        entry.set_account(ledger.account(path));
     }
     let reason = if path.is_some_and(|path| !settings.chooses(&path)) {
         "the patterns leave it out"
-    } else if facts.flags.contains(OFlags::APPEND) {
+    } else if candidate.flags.contains(OFlags::APPEND) {
         "it is open to append"
-    } else if !KNOWN_FLAGS.contains(facts.flags) || facts.flags.contains(OFlags::ACCMODE) {
-        "it is open with a flag, such as O_NOFOLLOW, that a move would lose"
-    } else if let Some(reason) = process::RETIRED.get() {
+    } else if let Some(reason) = process::MOVES_DISABLED.get() {
         reason
     } else {
-        return Some(facts);
+        return Some(candidate);
     };
-    settle(process, slot, reason);
+    keep_local(process, entry, reason);
     None
 }
 
-/// Retires the process, and returns true, if its program would fail on a moved descriptor.
-pub fn is_unfit(process: &mut Process) -> bool {
-    let is_unfit = !std::mem::replace(&mut process.is_program_examined, true)
-        && !process::settings().assume_libc
-        && program::goes_around_libc();
-    if is_unfit {
-        retire(process, "the program makes system calls without libc; see --assume-libc");
+/// Why a file did not move.
+enum Refusal {
+    /// It may be offered again.
+    ForNow(String),
+    /// The descriptor stays local until it is closed.
+    ForGood(String),
+}
+
+impl From<Reason> for Refusal {
+    fn from(reason: Reason) -> Self {
+        match reason {
+            Reason::NotServed | Reason::Locked => Self::ForGood(reason.to_string()),
+            _ => Self::ForNow(reason.to_string()),
+        }
     }
-    is_unfit
+}
+
+fn failed(error: impl Into<io::Error>) -> Refusal {
+    // The kind's text is fixed, where `strerror` might load a locale.
+    Reason::from(Step::Attach.failed(error.into().kind())).into()
 }
 
 /// Moves every watched descriptor of a file, or none. `cause` is the one that earned it.
-pub fn move_file(process: &mut Process, facts: &Facts, cause: &'static Slot) {
-    if is_unfit(process) {
-        return;
-    }
-    let mut watched = Vec::new();
-    for (fd, slot) in table::all().filter(|(_, slot)| slot.state() == State::Watched) {
-        if slot.identity().or_else(|| examine(process, fd, slot).map(|facts| facts.file))
-            == Some(facts.file)
-        {
-            watched.push((fd, slot));
+pub fn move_file(process: &mut Process, candidate: &Candidate, cause: &FdEntry) {
+    let (file, mut watched) = (candidate.file, Vec::new());
+    for (fd, entry) in table::all().filter(|(_, entry)| entry.tracking() == Tracking::Watched) {
+        if entry.identity().or_else(|| Some(examine(process, fd, entry)?.file)) == Some(file) {
+            watched.push((fd, entry));
         }
     }
-    let ready = process.connect().map_err(|_| Reason::NoDaemon).and_then(|()| {
-        let link = process.link.as_ref().ok_or(Reason::NoDaemon)?;
-        lanes::provide(link).map_err(failed).map(|()| link)
+    let route = prepare(process, candidate).and_then(|session| {
+        for (fd, entry) in &watched {
+            move_one(process, &session, (*fd, entry), file)?;
+        }
+        QUEUES.with_any(&session, |_| ()).map_err(failed)?;
+        let window = watched.iter().find_map(|(fd, _)| process.windows.get(fd));
+        // The other descriptors' changes need the lease too.
+        for window in watched.iter().skip(1).filter_map(|(fd, _)| process.windows.get(fd)) {
+            window.attach(true);
+        }
+        Ok(window.map(|window| window.await_lease(true)))
     });
-    let moved = ready.and_then(|link| {
-        watched.iter().try_for_each(|(fd, slot)| move_one(link, *fd, slot, facts, cause))?;
-        Ok((cause.state() == State::Moved).then(|| link.attach(cause.window())))
-    });
-    match moved {
+    match route {
+        // Whoever else has the file may be about to move it too, so it stays even without a lease.
+        Ok(Some(_)) => cause.explain("the calls before it moved"),
         Ok(None) => {}
-        // Whoever else has the file may be about to move it too, so it stays for a trial.
-        Ok(Some(route)) => {
-            for (_, slot) in &watched {
-                slot.usage.note_move(facts, route.is_direct(), &cause.usage);
-            }
-            cause.explain(&match route {
-                Route::Direct => "calls before the move, and writes that allocate blocks".into(),
-                Route::Kernel(reason) => reason.to_string(),
-            });
+        Err(Refusal::ForGood(reason)) => {
+            watched.iter().for_each(|(_, entry)| keep_local(process, entry, &reason));
         }
-        Err(reason) => {
-            let text = reason.to_string();
-            for (_, slot) in watched {
-                if matches!(reason, Reason::NotServed | Reason::Locked) {
-                    settle(process, slot, &text);
-                }
-                slot.usage.note_setback();
-            }
-            bring_back_file(process, facts.file, &text);
-            cause.explain(&text);
+        Err(Refusal::ForNow(reason)) => {
+            let stayed = watched.iter().filter(|(_, entry)| entry.tracking() == Tracking::Watched);
+            stayed.for_each(|(_, entry)| entry.usage.back_off());
+            bring_back_file(process, file, &reason);
+            cause.explain(&reason);
         }
     }
 }
 
-fn failed(error: impl Into<io::Error>) -> Reason {
-    // The kind's text is fixed, where `strerror` might load a locale.
-    byway_route::Step::Attach.failed(error.into().kind()).into()
+/// The session, if the process is fit for a move.
+fn prepare(process: &mut Process, candidate: &Candidate) -> Result<Arc<Session>, Refusal> {
+    check_flags(candidate.flags)?;
+    let settings = process::settings();
+    let is_urgent = process::is_eager() || candidate.flags.contains(OFlags::DIRECT);
+    match if settings.assume_libc { Verdict::UsesLibc } else { process.code.check(is_urgent) } {
+        Verdict::UsesLibc => {}
+        Verdict::NotYetKnown => {
+            let reason = "the program's code had not yet been searched for system calls";
+            return Err(Refusal::ForNow(reason.into()));
+        }
+        Verdict::Unfit(reason) => {
+            disable_moves(process, &reason);
+            return Err(Refusal::ForGood(reason));
+        }
+    }
+    process.notice_lost_daemon();
+    process.keep_reserve().map_err(failed)?;
+    let session = process.connection.open(settings.socket.as_ref());
+    session.map_err(|error| {
+        Refusal::ForNow(format!("a process could not reach the daemon: {}", error.kind()))
+    })
+}
+
+fn check_flags(flags: OFlags) -> Result<(), Refusal> {
+    if !KNOWN_FLAGS.contains(flags) || flags.contains(OFlags::ACCMODE) {
+        let reason = "it is open with a flag, such as O_NOFOLLOW, that a move would lose";
+        return Err(Refusal::ForGood(reason.into()));
+    }
+    Ok(())
 }
 
 fn move_one(
-    link: &Link,
-    fd: RawFd,
-    slot: &Slot,
-    facts: &Facts,
-    cause: &Slot,
-) -> Result<(), Reason> {
+    process: &mut Process,
+    session: &Arc<Session>,
+    (fd, entry): (RawFd, &FdEntry),
+    file: Identity,
+) -> Result<(), Refusal> {
     // From here on a call on the descriptor, `close` included, waits for the lock.
-    if !slot.change(State::Watched, State::Moving) {
+    if !entry.change(Tracking::Watched, Tracking::Moving) {
         return Ok(());
     }
-    count(facts.file, 1);
-    let moved = hand_over(link, fd, slot, facts.file);
-    if moved.is_ok() {
-        slot.usage.note_move(facts, true, &cause.usage);
-    } else {
-        count(facts.file, -1);
+    count(file, 1);
+    match hand_over(session, fd, entry, file) {
+        Ok(window) => {
+            process.windows.insert(fd, window);
+            entry.set_tracking(Tracking::Moved);
+            Ok(())
+        }
+        Err(refusal) => {
+            count(file, -1);
+            entry.set_tracking(Tracking::Watched);
+            Err(refusal)
+        }
     }
-    slot.set_state(if moved.is_ok() { State::Moved } else { State::Watched });
-    moved
 }
 
-fn hand_over(link: &Link, number: RawFd, slot: &Slot, file: Identity) -> Result<(), Reason> {
+fn hand_over(
+    session: &Arc<Session>,
+    number: RawFd,
+    entry: &FdEntry,
+    file: Identity,
+) -> Result<Window, Refusal> {
     let (fd, start) = (borrow(number), Instant::now());
-    while slot.callers.load(SeqCst) > 0 || LOCKERS.load(SeqCst) > 0 {
-        if start.elapsed() > CALLER_PATIENCE {
+    while entry.callers.load(SeqCst) > 0 || LOCKERS.load(SeqCst) > 0 {
+        if start.elapsed() > CALLER_TIMEOUT {
             return Err(failed(io::ErrorKind::ResourceBusy));
         }
         std::thread::sleep(Duration::from_micros(20));
     }
     // Until now the program could have changed the flags, or closed the number and used it again.
     let flags = rustix::fs::fcntl_getfl(fd).map_err(failed)?;
-    if identify(number) != Some(file) || !KNOWN_FLAGS.contains(flags) {
+    check_flags(flags)?;
+    if identify(number) != Some(file) {
         return Err(failed(io::ErrorKind::ResourceBusy));
     }
     let unaligned = if flags.contains(OFlags::DIRECT) {
@@ -215,90 +256,104 @@ fn hand_over(link: &Link, number: RawFd, slot: &Slot, file: Identity) -> Result<
         0
     };
     let position = rustix::fs::tell(fd).map_err(failed)?;
-    let path = descriptor::reopen(fd, OFlags::PATH);
-    let (path, window) = (path.map_err(failed)?, link.open(fd)?);
-    if !sys::replace(number, path.as_fd(), closes_on_exec(number)) {
+    let path = descriptor::reopen(fd, OFlags::PATH).map_err(failed)?;
+    let window = Window::open(session, fd, flags, Urgency::Optional).map_err(failed)??;
+    let was_lost = Window::has_unreported_loss(fd);
+    if was_lost || !sys::replace(number, path.as_fd(), closes_on_exec(number)) {
         let error = io::Error::last_os_error();
-        link.close(window);
+        if window.close() || was_lost {
+            lost_writes::mark(number);
+            return Err(Refusal::ForGood(lost_writes::REASON.into()));
+        }
         return Err(failed(error));
     }
-    slot.set_identity(file);
-    slot.set_window(window);
-    slot.flags.store(flags.bits() as i32, Relaxed);
-    slot.unaligned.store(unaligned, Relaxed);
-    slot.position.store(position, SeqCst);
-    Ok(())
+    entry.set_identity(file);
+    entry.set_window(window.key);
+    entry.flags.store(flags.bits() as i32, Relaxed);
+    entry.unaligned.store(unaligned, Relaxed);
+    entry.position.store(position, SeqCst);
+    Ok(window)
 }
 
 pub fn closes_on_exec(fd: RawFd) -> bool {
     rustix::io::fcntl_getfd(borrow(fd)).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC))
 }
 
-/// Ends a moved descriptor's window, and returns its position. The number still holds its stand-in.
-pub fn withdraw(process: &Process, slot: &Slot) -> u64 {
-    process.link.iter().for_each(|link| link.close(slot.window()));
-    slot.position.swap(NO_POSITION, SeqCst)
+/// Ends a moved descriptor's window. Returns its position, and whether the file has lost a write.
+/// The number still holds the `O_PATH` description.
+#[must_use]
+pub fn close_window(process: &mut Process, fd: RawFd, entry: &FdEntry) -> (u64, bool) {
+    let has_lost_write = process.windows.remove(&fd).is_some_and(Window::close);
+    (entry.position.swap(NO_POSITION, SeqCst), has_lost_write)
 }
 
 /// The last step of any way back, after which the process may take record locks on the file.
-pub fn finish(slot: &Slot, state: State) {
-    slot.identity().inspect(|file| count(*file, -1));
-    slot.set_state(state);
+pub fn finish(entry: &FdEntry, tracking: Tracking) {
+    if let Some(file) = entry.identity() {
+        count(file, -1);
+    }
+    entry.set_tracking(tracking);
 }
 
-/// Makes a moved descriptor an ordinary, watched one.
-pub fn bring_back(process: &mut Process, fd: RawFd, slot: &Slot, reason: &str) {
-    if !slot.change(State::Moved, State::Moving) {
+/// Makes a moved descriptor an ordinary one.
+pub fn bring_back(process: &mut Process, fd: RawFd, entry: &FdEntry, reason: &str) {
+    if !entry.change(Tracking::Moved, Tracking::Moving) {
         return;
     }
-    let file = reopen(process, fd, slot).or_else(|_| {
+    let flags = OFlags::from_bits_retain(entry.flags.load(Relaxed) as u32);
+    let reopen = |process: &Process| process.windows.get(&fd)?.reopen(borrow(fd), flags).ok();
+    let file = reopen(process).or_else(|| {
         process.reserve = None;
-        reopen(process, fd, slot)
+        reopen(process)
     });
-    let position = withdraw(process, slot);
-    let is_back = file.is_ok_and(|file| {
+    let (position, has_lost_write) = close_window(process, fd, entry);
+    let is_back = file.is_some_and(|file| {
+        if has_lost_write {
+            lost_writes::mark(file.as_raw_fd());
+        }
         rustix::fs::seek(&file, SeekFrom::Start(position)).is_ok()
             && sys::replace(fd, file.as_fd(), closes_on_exec(fd))
     });
     let _ = process.keep_reserve();
-    slot.explain(reason);
-    slot.usage.note_setback();
-    // If neither the process nor the daemon can open the file, calls on the stand-in fail with EBADF.
-    finish(slot, if is_back { State::Watched } else { State::Native });
+    entry.explain(if has_lost_write { lost_writes::REASON } else { reason });
+    entry.usage.back_off();
+    let tracking = match (is_back, has_lost_write) {
+        // Neither the process nor the daemon can open the file, so its calls fail with EBADF.
+        (false, _) => Tracking::Untracked,
+        (true, true) => entry.when_local(),
+        (true, false) => Tracking::Watched,
+    };
+    finish(entry, tracking);
 }
 
-fn reopen(process: &Process, fd: RawFd, slot: &Slot) -> io::Result<OwnedFd> {
-    let link = process.link.as_ref().ok_or(io::ErrorKind::NotConnected)?;
-    let flags = slot.flags.load(Relaxed);
-    // The open must wait for the daemon's lease.
-    let file = link.reopen(slot.window(), borrow(fd), flags & !libc::O_NONBLOCK)?;
-    // A process that has lost the right to `O_NOATIME` does without.
-    let flags = OFlags::from_bits_retain(flags as u32);
-    rustix::fs::fcntl_setfl(&file, flags)
-        .or_else(|_| rustix::fs::fcntl_setfl(&file, flags - OFlags::NOATIME))?;
-    Ok(file)
+/// Waits a moment for the lease, after a change was refused for want of it. Says why there is none.
+pub fn await_lease(process: &Process, fd: RawFd) -> Option<Reason> {
+    match process.windows.get(&fd)?.await_lease(true) {
+        Route::Direct => None,
+        Route::Kernel(reason) => Some(reason),
+    }
 }
 
 /// One ordinary descriptor costs the daemon its lease, so all of a file's return together.
 pub fn bring_back_file(process: &mut Process, file: Identity, reason: &str) {
-    for (fd, slot) in table::all().filter(|(_, slot)| slot.identity() == Some(file)) {
-        bring_back(process, fd, slot, reason);
+    for (fd, entry) in table::all().filter(|(_, entry)| entry.identity() == Some(file)) {
+        bring_back(process, fd, entry, reason);
     }
 }
 
-/// Makes a descriptor the kernel's for good.
-pub fn settle(process: &mut Process, slot: &Slot, reason: &str) {
-    if let (State::Moved, Some(file)) = (slot.state(), slot.identity()) {
+/// Makes a descriptor local for good.
+pub fn keep_local(process: &mut Process, entry: &FdEntry, reason: &str) {
+    if let (Tracking::Moved, Some(file)) = (entry.tracking(), entry.identity()) {
         bring_back_file(process, file, reason);
     }
-    if slot.change(State::Watched, slot.settled()) {
-        slot.explain(reason);
+    if entry.change(Tracking::Watched, entry.when_local()) {
+        entry.explain(reason);
     }
 }
 
-/// Makes every descriptor the kernel's for good, and all that the process opens later.
-pub fn retire(process: &mut Process, reason: &'static str) {
-    process::RETIRED.get_or_init(|| reason);
+/// Makes every descriptor local for good, and all that the process opens later.
+pub fn disable_moves(process: &mut Process, reason: &str) {
+    process::MOVES_DISABLED.get_or_init(|| reason.into());
     process.disconnect(reason);
-    table::all().for_each(|(_, slot)| settle(process, slot, reason));
+    table::all().for_each(|(_, entry)| keep_local(process, entry, reason));
 }

@@ -1,23 +1,26 @@
 //! The process's one lock, what it guards, and the process's start and forks.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use crate::link::Link;
+use byway_client::Window;
+use byway_client::fork::Owner;
 use byway_preload_setup::{Ledger, Settings, VARIABLE};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Resource, getpid, getrlimit};
 
-use crate::policy::Pace;
+use crate::connection::Connection;
+use crate::program::LoadedCode;
 use crate::sys::{self, Undisturbed};
-use crate::table::{self, State};
-use crate::{aio, descriptors, lanes, moves};
+use crate::table::{self, Tracking};
+use crate::{aio, descriptors, moves};
 
 /// Byway's own descriptors start here, or three quarters of the way to a lower limit, so that the
 /// program gets the numbers that it would have got.
@@ -26,8 +29,9 @@ const HIGH_NUMBERS: u64 = 768;
 static SETTINGS: OnceLock<Settings> = OnceLock::new();
 static LEDGER: OnceLock<Ledger> = OnceLock::new();
 /// Why no file will move any more.
-pub static RETIRED: OnceLock<&str> = OnceLock::new();
+pub static MOVES_DISABLED: OnceLock<String> = OnceLock::new();
 static IS_EAGER: AtomicBool = AtomicBool::new(false);
+static IS_SANDBOXED: AtomicBool = AtomicBool::new(false);
 static PID: AtomicI32 = AtomicI32::new(0);
 static PROCESS: Mutex<Process> = Mutex::new(Process::new());
 
@@ -49,30 +53,22 @@ thread_local! {
 
 /// What only [`exclusive`] reaches.
 pub struct Process {
-    pub link: Option<Link>,
+    pub connection: Connection,
+    /// The window of each moved descriptor.
+    pub windows: BTreeMap<RawFd, Window>,
     /// Closed to make room when a file must be reopened and the descriptor table is full.
     pub reserve: Option<OwnedFd>,
-    pub is_program_examined: bool,
-    pub pace: Pace,
+    pub code: LoadedCode,
 }
 
 impl Process {
     const fn new() -> Self {
-        let pace = Pace::new();
-        Self { link: None, reserve: None, is_program_examined: false, pace }
-    }
-
-    /// Makes sure of a live link, and of the reserve.
-    pub fn connect(&mut self) -> io::Result<()> {
-        self.notice_lost_daemon();
-        self.keep_reserve()?;
-        if self.link.is_none() {
-            // The first call looks for the vDSO, and may allocate.
-            rustix::thread::sched_getcpu();
-            byway_client::place_descriptors(place);
-            self.link = Some(Link::connect(settings().socket.as_ref())?);
+        Self {
+            connection: Connection::Closed,
+            windows: BTreeMap::new(),
+            reserve: None,
+            code: LoadedCode::new(),
         }
-        Ok(())
     }
 
     pub fn keep_reserve(&mut self) -> io::Result<()> {
@@ -83,25 +79,31 @@ impl Process {
     }
 
     pub fn notice_lost_daemon(&mut self) {
-        if self.link.as_ref().is_some_and(|link| !link.is_alive()) {
+        if self.connection.session().is_some_and(|it| !it.is_alive() || it.has_closed()) {
             self.disconnect("the daemon stopped");
         }
     }
 
-    /// Gives every file back to the kernel, for now, and closes what of Byway's own is not in use.
+    /// Makes every file local, for now.
+    pub fn bring_back_all(&mut self, reason: &str) {
+        table::all().for_each(|(fd, entry)| moves::bring_back(self, fd, entry, reason));
+    }
+
+    /// The same, and closes those of Byway's descriptors that are not in use.
     pub fn disconnect(&mut self, reason: &str) {
-        table::all().for_each(|(fd, slot)| moves::bring_back(self, fd, slot, reason));
-        (self.link, self.reserve) = (None, None);
-        lanes::drop_dead();
+        self.bring_back_all(reason);
+        self.reserve = None;
+        self.connection.close();
     }
 }
 
-fn place(fd: OwnedFd) -> io::Result<OwnedFd> {
+/// Gives one of Byway's descriptors a high number, and hides it from the program.
+pub fn place(fd: OwnedFd) -> io::Result<OwnedFd> {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let first = HIGH_NUMBERS.min(limit / 4 * 3) as i32;
     let placed =
         if fd.as_raw_fd() < first { rustix::io::fcntl_dupfd_cloexec(fd, first)? } else { fd };
-    table::enter(placed.as_raw_fd(), State::Ours).ok_or(rustix::io::Errno::MFILE)?;
+    table::enter(placed.as_raw_fd(), Tracking::Internal).ok_or(rustix::io::Errno::MFILE)?;
     Ok(placed)
 }
 
@@ -157,8 +159,16 @@ fn has_returned_from_vfork() -> bool {
 }
 
 #[inline]
-pub fn is_retired() -> bool {
-    RETIRED.get().is_some()
+pub fn are_moves_disabled() -> bool {
+    MOVES_DISABLED.get().is_some()
+}
+
+pub fn note_sandbox() {
+    IS_SANDBOXED.store(true, Relaxed);
+}
+
+pub fn is_sandboxed() -> bool {
+    IS_SANDBOXED.load(Relaxed)
 }
 
 pub fn is_library() -> bool {
@@ -194,9 +204,16 @@ pub fn start() {
         if let Some(Ok(ledger)) = settings.ledger.as_ref().map(|path| Ledger::map(&open(path)?)) {
             LEDGER.get_or_init(|| ledger);
         }
-        IS_EAGER.store(settings.eager, Relaxed);
+        // This installs the client core's fork handlers, which a signal handler could not.
+        Owner::this_process();
+        let prefers_direct =
+            sys::variable(c"BYWAY_PREFER_DIRECT").is_some_and(|it| !it.is_empty() && it != b"0");
+        IS_EAGER.store(settings.eager || prefers_direct, Relaxed);
         SETTINGS.get_or_init(|| settings);
         PID.store(getpid().as_raw_pid(), Relaxed);
+        if ledger().is_some() {
+            descriptors::count_inherited();
+        }
     }
     sys::set_errno(errno);
 }
@@ -212,7 +229,8 @@ pub const FORKED: &str = "the program forked while it was open";
 
 extern "C" fn before_fork() {
     FORKING.set(Exclusive::take().map(|mut exclusive| {
-        table::all().for_each(|(_, slot)| moves::settle(&mut exclusive.process, slot, FORKED));
+        table::all()
+            .for_each(|(_, entry)| moves::keep_local(&mut exclusive.process, entry, FORKED));
         ManuallyDrop::new(exclusive)
     }));
 }
@@ -224,18 +242,18 @@ extern "C" fn after_fork_in_parent() {
     sys::set_errno(errno);
 }
 
-/// The link and the lanes are the parent's, so the child only closes its copies of their descriptors.
+/// The session and the queues are the parent's, so the child only closes its copies of their descriptors.
 extern "C" fn after_fork_in_child() {
     let Some(mut exclusive) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
     PID.store(getpid().as_raw_pid(), Relaxed);
-    std::mem::forget((exclusive.process.link.take(), exclusive.process.reserve.take()));
-    lanes::forget_all();
+    exclusive.process.connection.forget();
+    std::mem::forget(exclusive.process.reserve.take());
     aio::forget_all();
-    for (fd, slot) in table::all() {
-        if slot.change(State::Ours, State::Native) {
+    for (fd, entry) in table::all() {
+        if entry.change(Tracking::Internal, Tracking::Untracked) {
             sys::close_range(fd as u32, fd as u32);
         }
         // Another thread opened this one during the fork.
-        slot.change(State::Watched, State::Native);
+        entry.change(Tracking::Watched, Tracking::Untracked);
     }
 }

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code, reason = "libc's signal, thread and descriptor calls")]
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_long};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
@@ -15,6 +15,29 @@ unsafe extern "C-unwind" {
 }
 
 const CANCEL_DISABLE: c_int = 1;
+const F_SETSIG: usize = 10;
+const F_GETSIG: usize = 11;
+
+/// Makes a system call that this library does not see, and that leaves `errno` alone. An error comes
+/// back negated.
+///
+/// # Safety
+/// The arguments are valid for that call.
+pub unsafe fn system_call(number: c_long, args: [usize; 6]) -> isize {
+    let result;
+    // SAFETY: the caller's promise.
+    unsafe {
+        std::arch::asm!(
+            "syscall",
+            inlateout("rax") number as isize => result,
+            in("rdi") args[0], in("rsi") args[1], in("rdx") args[2],
+            in("r10") args[3], in("r8") args[4], in("r9") args[5],
+            lateout("rcx") _, lateout("r11") _,
+            options(nostack),
+        );
+    }
+    result
+}
 
 /// One of the program's descriptors, for a system call or two.
 pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
@@ -49,8 +72,21 @@ pub fn cancellation_point() {
 /// Makes `number` another name for the description of `file`, closing what it named.
 pub fn replace(number: RawFd, file: BorrowedFd<'_>, closes_on_exec: bool) -> bool {
     let flags = if closes_on_exec { libc::O_CLOEXEC } else { 0 };
-    // SAFETY: the caller has the number's slot to itself.
+    // SAFETY: the caller has the number's entry to itself.
     unsafe { libc::dup3(file.as_raw_fd(), number, flags) >= 0 }
+}
+
+/// `F_SETSIG`.
+pub fn set_signal(fd: RawFd, signal: c_int) {
+    // SAFETY: it takes only integers.
+    unsafe { system_call(libc::SYS_fcntl, [fd as usize, F_SETSIG, signal as usize, 0, 0, 0]) };
+}
+
+/// `F_GETSIG`.
+pub fn signal(fd: RawFd) -> Option<c_int> {
+    // SAFETY: it takes only integers.
+    let result = unsafe { system_call(libc::SYS_fcntl, [fd as usize, F_GETSIG, 0, 0, 0, 0]) };
+    (result >= 0).then_some(result as c_int)
 }
 
 /// Closes descriptors that no Rust value will.
@@ -105,24 +141,23 @@ impl Drop for Undisturbed {
     }
 }
 
-/// The read-only segments of the program's own executable, and whether each is code.
-pub fn executable_segments() -> Vec<(&'static [u8], bool)> {
-    // SAFETY: the kernel says where it mapped the headers, and they say where it mapped the rest.
-    unsafe {
-        let start = libc::getauxval(libc::AT_PHDR);
-        let count = libc::getauxval(libc::AT_PHNUM) as usize;
-        let headers = std::slice::from_raw_parts(start as *const libc::Elf64_Phdr, count);
-        let Some(own) = headers.iter().find(|header| header.p_type == libc::PT_PHDR) else {
-            return Vec::new();
-        };
-        let is_read_only = |header: &&libc::Elf64_Phdr| {
-            header.p_type == libc::PT_LOAD && header.p_flags & !libc::PF_X == libc::PF_R
-        };
-        let segment = |header: &libc::Elf64_Phdr| {
-            let address = (start - own.p_vaddr + header.p_vaddr) as *const u8;
-            let bytes = std::slice::from_raw_parts(address, header.p_filesz as usize);
-            (bytes, header.p_flags & libc::PF_X != 0)
-        };
-        headers.iter().filter(is_read_only).map(segment).collect()
+/// Copies this process's memory, which another thread may be unmapping.
+pub fn read_memory(address: usize, buffer: &mut [u8]) -> std::io::Result<()> {
+    let vector = |base: usize| libc::iovec { iov_base: base as _, iov_len: buffer.len() };
+    let (from, mut to) = (vector(address), vector(0));
+    to.iov_base = buffer.as_mut_ptr().cast();
+    // SAFETY: the kernel checks the source, and writes no more than the buffer holds.
+    match unsafe { libc::process_vm_readv(libc::getpid(), &raw const to, 1, &raw const from, 1, 0) }
+    {
+        ..0 => Err(std::io::Error::last_os_error()),
+        len if len as usize == buffer.len() => Ok(()),
+        _ => Err(rustix::io::Errno::FAULT.into()),
     }
+}
+
+/// Whether a thread belongs to a process. After a `fork`, its parent's threads do not.
+pub fn has_thread(process: rustix::process::Pid, thread: rustix::process::Pid) -> bool {
+    let [process, thread] = [process, thread].map(|id| id.as_raw_pid() as usize);
+    // SAFETY: it takes only integers, and signal zero is not sent.
+    unsafe { system_call(libc::SYS_tgkill, [process, thread, 0, 0, 0, 0]) == 0 }
 }

@@ -4,26 +4,26 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
-use crate::link::Window;
-use byway_preload_setup::Account;
+use byway_client::WindowKey;
+use byway_preload_setup::{Account, Route};
 
-use crate::policy::Usage;
 use crate::process;
+use crate::usage::Usage;
 
-/// Descriptors with higher numbers stay native.
-const SLOTS: usize = 1 << 16;
+/// Descriptors with higher numbers stay local.
+const ENTRIES: usize = 1 << 16;
 /// The position of a descriptor whose position is the kernel's.
 pub const NO_POSITION: u64 = u64::MAX;
 
-static TABLE: [Slot; SLOTS] = [const { Slot::new() }; SLOTS];
-/// One more than the highest number that has been anything but native.
+static TABLE: [FdEntry; ENTRIES] = [const { FdEntry::new() }; ENTRIES];
+/// One more than the highest number that has been tracked.
 static END: AtomicUsize = AtomicUsize::new(0);
 
 /// Who serves a descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum Tracking {
     /// The kernel, and it is no concern of ours.
-    Native,
+    Untracked,
     /// The kernel, for good, but the report counts its calls.
     Counted,
     /// The kernel so far. No other number or process shares its description.
@@ -33,13 +33,13 @@ pub enum State {
     /// The daemon.
     Moved,
     /// It is Byway's own, and to the program it is not open.
-    Ours,
+    Internal,
 }
 
 /// One descriptor. What a moved one's calls read comes first, in one cache line.
-#[repr(C, align(64))]
-pub struct Slot {
-    state: AtomicU8,
+#[repr(C, align(128))]
+pub struct FdEntry {
+    tracking: AtomicU8,
     account: AtomicU32,
     window: AtomicU64,
     pub position: AtomicU64,
@@ -47,20 +47,20 @@ pub struct Slot {
     pub flags: AtomicI32,
     /// The bits that `O_DIRECT` wants clear in offsets, lengths and addresses.
     pub unaligned: AtomicU32,
-    /// Calls on the watched descriptor that have not returned.
+    /// Calls on the watched descriptor that a move must wait for.
     pub callers: AtomicU32,
+    pub usage: Usage,
     device: AtomicU64,
     inode: AtomicU64,
-    pub usage: Usage,
 }
 
 /// A file's device and inode numbers.
 pub type Identity = (u64, u64);
 
-impl Slot {
+impl FdEntry {
     const fn new() -> Self {
         Self {
-            state: AtomicU8::new(0),
+            tracking: AtomicU8::new(0),
             account: AtomicU32::new(0),
             window: AtomicU64::new(0),
             position: AtomicU64::new(0),
@@ -74,38 +74,38 @@ impl Slot {
     }
 
     #[inline]
-    pub fn state(&self) -> State {
-        match self.state.load(SeqCst) {
-            0 => State::Native,
-            1 => State::Counted,
-            2 => State::Watched,
-            3 => State::Moving,
-            4 => State::Moved,
-            _ => State::Ours,
+    pub fn tracking(&self) -> Tracking {
+        match self.tracking.load(SeqCst) {
+            0 => Tracking::Untracked,
+            1 => Tracking::Counted,
+            2 => Tracking::Watched,
+            3 => Tracking::Moving,
+            4 => Tracking::Moved,
+            _ => Tracking::Internal,
         }
     }
 
-    pub fn set_state(&self, state: State) {
-        self.state.store(state as u8, SeqCst);
+    pub fn set_tracking(&self, tracking: Tracking) {
+        self.tracking.store(tracking as u8, SeqCst);
     }
 
-    /// Returns whether the state was `from`.
+    /// Returns whether the tracking was `from`.
     #[inline]
-    pub fn change(&self, from: State, to: State) -> bool {
-        self.state.compare_exchange(from as u8, to as u8, SeqCst, SeqCst).is_ok()
+    pub fn change(&self, from: Tracking, to: Tracking) -> bool {
+        self.tracking.compare_exchange(from as u8, to as u8, SeqCst, SeqCst).is_ok()
     }
 
-    /// The state of a descriptor that is still open, and will never move.
-    pub fn settled(&self) -> State {
-        if self.account() == Account::default() { State::Native } else { State::Counted }
+    /// The tracking of a descriptor that is still open, and will never move.
+    pub fn when_local(&self) -> Tracking {
+        if self.account() == Account::default() { Tracking::Untracked } else { Tracking::Counted }
     }
 
     #[inline]
-    pub fn window(&self) -> Window {
-        byway_client::WindowKey(self.window.load(Relaxed))
+    pub fn window(&self) -> WindowKey {
+        WindowKey(self.window.load(Relaxed))
     }
 
-    pub fn set_window(&self, window: Window) {
+    pub fn set_window(&self, window: WindowKey) {
         self.window.store(window.0, Relaxed);
     }
 
@@ -130,13 +130,13 @@ impl Slot {
 
     /// Counts a read or a write for the report.
     #[inline]
-    pub fn count(&self, is_direct: bool, bytes: usize) {
+    pub fn count(&self, route: Route, bytes: usize) {
         if let Some(ledger) = process::ledger() {
-            ledger.count(self.account(), is_direct, bytes);
+            ledger.count(self.account(), route, bytes);
         }
     }
 
-    /// Tells the report why the file's calls go through the kernel, unless `reason` is empty.
+    /// Tells the report why the file's calls are local, unless `reason` is empty.
     pub fn explain(&self, reason: &str) {
         if let Some(ledger) = process::ledger().filter(|_| !reason.is_empty()) {
             ledger.explain(self.account(), reason);
@@ -144,27 +144,27 @@ impl Slot {
     }
 }
 
-/// The slot of a descriptor that is not simply the kernel's.
+/// The entry of a descriptor that is not simply the kernel's.
 #[inline(always)]
-pub fn find(fd: RawFd) -> Option<&'static Slot> {
-    TABLE.get(fd as usize).filter(|slot| slot.state.load(Acquire) != State::Native as u8)
+pub fn find(fd: RawFd) -> Option<&'static FdEntry> {
+    TABLE.get(fd as usize).filter(|entry| entry.tracking.load(Acquire) != Tracking::Untracked as u8)
 }
 
-/// Gives a new descriptor a blank slot, unless its number is too high for one.
+/// Gives a new descriptor a blank entry, unless its number is too high for one.
 #[inline]
-pub fn enter(fd: RawFd, state: State) -> Option<&'static Slot> {
-    let slot = TABLE.get(fd as usize)?;
+pub fn enter(fd: RawFd, tracking: Tracking) -> Option<&'static FdEntry> {
+    let entry = TABLE.get(fd as usize)?;
     if END.load(Relaxed) <= fd as usize {
         END.fetch_max(fd as usize + 1, SeqCst);
     }
-    slot.account.store(0, Relaxed);
-    slot.inode.store(0, Relaxed);
-    slot.usage.reset();
-    slot.set_state(state);
-    Some(slot)
+    entry.account.store(0, Relaxed);
+    entry.inode.store(0, Relaxed);
+    entry.usage.reset();
+    entry.set_tracking(tracking);
+    Some(entry)
 }
 
 /// Every descriptor that is not simply the kernel's, lowest first.
-pub fn all() -> impl Iterator<Item = (RawFd, &'static Slot)> {
+pub fn all() -> impl Iterator<Item = (RawFd, &'static FdEntry)> {
     (0..END.load(SeqCst) as RawFd).filter_map(|fd| Some((fd, find(fd)?)))
 }

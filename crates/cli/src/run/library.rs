@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::StatVfsMountFlags;
+use tempfile::{NamedTempFile, TempDir};
 
 static LIBRARY: (&[u8], u64) = byway_preload_embed::library!();
 const NAME: &str = "libbyway_preload-";
@@ -18,7 +19,7 @@ fn is_separator(byte: &u8) -> bool {
     b" :".contains(byte)
 }
 
-/// `libraries` with ours in place of any earlier one. It goes last, since a sanitizer must be first.
+/// `libraries` with ours in place of any earlier one. It goes last, behind any sanitizer.
 pub fn add_to(libraries: &OsStr) -> Result<OsString> {
     ensure!(
         cfg!(all(target_arch = "x86_64", target_env = "gnu")),
@@ -44,6 +45,18 @@ fn install() -> Result<PathBuf> {
         .context("cannot write the preload library; set TMPDIR to a folder where programs may run")
 }
 
+/// A file for the report, in a folder of its own. Descendants of any user may open it, but only
+/// they are told its name, and no one else may list the folder.
+pub fn ledger_file() -> Result<(NamedTempFile, TempDir)> {
+    let library = install()?;
+    let parent = library.parent().context("the library is in no folder")?;
+    let dir = TempDir::with_prefix_in("report-", parent)?;
+    fs::set_permissions(&dir, Permissions::from_mode(0o711))?;
+    let file = tempfile::Builder::new().rand_bytes(24).tempfile_in(&dir)?;
+    file.as_file().set_permissions(Permissions::from_mode(0o666))?;
+    Ok((file, dir))
+}
+
 fn install_under(parent: &Path) -> Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     let dir = parent.canonicalize()?.join(format!("byway-{user}"));
@@ -60,7 +73,7 @@ fn install_under(parent: &Path) -> Result<PathBuf> {
     let (bytes, checksum) = LIBRARY;
     let path = dir.join(format!("{NAME}{checksum:016x}.so"));
     if !fs::metadata(&path).is_ok_and(|found| found.len() == bytes.len() as u64) {
-        let mut file = tempfile::NamedTempFile::new_in(&dir)?;
+        let mut file = NamedTempFile::new_in(&dir)?;
         file.write_all(bytes)?;
         file.as_file().set_permissions(Permissions::from_mode(0o644))?;
         file.as_file().sync_data()?;

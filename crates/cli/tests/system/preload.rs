@@ -1,6 +1,8 @@
 //! `byway run`: a program gives the results that it gives without Byway.
 
 mod command;
+mod faults;
+mod libraries;
 mod programs;
 mod random;
 mod traps;
@@ -14,6 +16,7 @@ use crate::support::*;
 fn byway_run(rig: &Rig, options: &[&str]) -> Command {
     let mut command = rig.daemon.command();
     command.arg("run").args(options).arg("--").current_dir(rig.volume.dir());
+    command.env_remove("BYWAY_PREFER_DIRECT");
     command
 }
 

@@ -6,12 +6,14 @@ mod ledger;
 use std::ffi::{CStr, OsString};
 use std::path::Path;
 
-pub use ledger::{Account, Entry, Ledger, Tally};
+pub use ledger::{Account, Entry, Ledger, Route, Tally};
 use serde::{Deserialize, Serialize};
 
 /// The environment variable that holds the encoded [`Settings`].
 pub const VARIABLE: &CStr = c"BYWAY_PRELOAD";
-const VERSION: u32 = 1;
+/// What lets a program that was built with AddressSanitizer start.
+pub const ASAN_OPTION: &CStr = c"verify_asan_link_order=0";
+const VERSION: u32 = 2;
 
 /// A volume that the daemon serves.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,7 +37,7 @@ pub struct Settings {
     pub exclude: Vec<String>,
     /// Move each file after its first read or write, gain or not.
     pub eager: bool,
-    /// Do not look for system calls in the program's own code.
+    /// Do not look for system calls in the program's code.
     pub assume_libc: bool,
     /// The file of the [`Ledger`], if one is kept.
     pub ledger: Option<OsString>,
@@ -79,7 +81,7 @@ mod tests {
     fn settings_survive_the_environment() {
         let settings = Settings { socket: "/a b/\n".into(), eager: true, ..Settings::default() };
         assert_eq!(Settings::decode(settings.encode().as_bytes()), Some(settings));
-        assert_eq!(Settings::decode(b"02"), None);
+        assert_eq!(Settings::decode(b"03"), None);
     }
 
     #[test]

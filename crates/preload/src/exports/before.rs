@@ -4,14 +4,14 @@
 
 #![allow(unsafe_code, reason = "exports C functions, and takes the program's pointers")]
 
-use std::ffi::{c_int, c_long, c_void};
+use std::ffi::{CStr, c_int, c_long, c_void};
 
 use libc::*;
 
 use super::files::{is_record_lock, prepare_ioctl};
 use crate::descriptors::{self, NOT_OPEN, release, release_all};
 use crate::process::{self, FORKED, exclusive};
-use crate::table::{self, State};
+use crate::table::{self, Tracking};
 use crate::{calls, moves};
 
 /// Calls the hook in `r11` with the six integer arguments, which it may change, and jumps to the
@@ -62,7 +62,7 @@ macro_rules! before {
 }
 
 before! {
-    dup flock fchmod fchown futimens futimes syncfs fexecve fdopendir fgetxattr fsetxattr flistxattr
+    flock fchmod fchown futimens futimes syncfs fexecve fdopendir fgetxattr fsetxattr flistxattr
         fremovexattr vmsplice dprintf vdprintf __dprintf_chk __vdprintf_chk getsockopt getsockname
         getpeername tcgetattr => uses::<0>;
     futimesat => |args, why| if args[1] == 0 { uses::<0>(args, why) };
@@ -101,14 +101,15 @@ before! {
     unshare => unshares;
     setrlimit setrlimit64 => |args, why| limits(args[0], args[1], why);
     prlimit prlimit64 => |args, why| limits(args[1], args[2], why);
-    prctl => |args, _| if args[0] as c_int == PR_SET_SECCOMP { retire(SANDBOXED) };
+    prctl => |args, _| if args[0] as c_int == PR_SET_SECCOMP { sandboxes() };
     io_uring_setup io_uring_queue_init io_uring_queue_init_params io_uring_queue_init_mem =>
-        |_, _| retire(URING);
+        |_, _| disable_moves(URING);
+    dlopen => |args, _| loads(args[0], args[1] as c_int);
+    dlmopen => |_, _| bypasses_us();
     syscall => |args, _| system_call(args[0] as c_long, &mut args[1..]);
 }
 
 const URING: &str = "the program uses io_uring";
-const SANDBOXED: &str = "the program put itself in a sandbox";
 
 /// libc's `syscall`, whose sixth argument is on the stack and is never a descriptor.
 #[allow(non_upper_case_globals, reason = "libc's names")]
@@ -146,9 +147,9 @@ fn system_call(number: c_long, args: &mut [usize]) {
         SYS_unshare => unshares(args, why),
         SYS_setrlimit => limits(args[0], args[1], why),
         SYS_prlimit64 => limits(args[1], args[2], why),
-        SYS_io_uring_setup | SYS_io_uring_enter | SYS_io_uring_register => retire(URING),
-        SYS_seccomp | SYS_landlock_restrict_self => retire(SANDBOXED),
-        SYS_io_submit | SYS_vfork | SYS_clone3 => retire(why),
+        SYS_io_uring_setup | SYS_io_uring_enter | SYS_io_uring_register => disable_moves(URING),
+        SYS_seccomp | SYS_landlock_restrict_self => sandboxes(),
+        SYS_io_submit | SYS_vfork | SYS_clone3 => disable_moves(why),
         _ => {}
     }
 }
@@ -204,7 +205,9 @@ fn closes_range(args: &mut [usize]) {
 
 fn queries(argument: &mut usize) {
     match table::find(*argument as c_int) {
-        Some(slot) if slot.state() != State::Ours => calls::stamp(slot),
+        Some(entry) if entry.tracking() != Tracking::Internal => {
+            calls::stamp((*argument as c_int, entry));
+        }
         Some(_) if process::is_program() => *argument = NOT_OPEN as usize,
         _ => {}
     }
@@ -269,10 +272,15 @@ fn queues(request: usize, why: &str) {
     }
 }
 
-fn retire(why: &'static str) {
-    if !process::is_retired() {
-        exclusive(|process| moves::retire(process, why));
+fn disable_moves(why: &'static str) {
+    if !process::are_moves_disabled() {
+        exclusive(|process| moves::disable_moves(process, why));
     }
+}
+
+fn sandboxes() {
+    disable_moves("the program put itself in a sandbox");
+    process::note_sandbox();
 }
 
 /// A child that shares the memory or the descriptors, and that libc does not know of, cannot be
@@ -281,15 +289,40 @@ fn clones(flags: usize, why: &'static str) {
     if flags as c_int & (CLONE_VM | CLONE_FILES) == 0 {
         _ = release_all(FORKED)
     } else {
-        retire(why)
+        disable_moves(why)
     }
 }
 
 fn unshares(args: &mut [usize], why: &'static str) {
     match args[0] as c_int {
         0 => {}
-        flags if flags & CLONE_FILES != 0 => retire(why),
+        flags if flags & CLONE_FILES != 0 => disable_moves(why),
         _ => changes_rights(args, why),
+    }
+}
+
+/// A library that is about to be loaded may make its own system calls, from its constructors on.
+fn loads(name: usize, flags: c_int) {
+    if name == 0 || !process::has_started() || process::settings().assume_libc {
+        return;
+    }
+    // SAFETY: `dlopen` takes a C string.
+    let name = unsafe { CStr::from_ptr(name as *const c_char) }.to_bytes();
+    let name = name.rsplit(|byte| *byte == b'/').next().unwrap_or(name);
+    if flags & RTLD_DEEPBIND != 0 || name.starts_with(b"libc.so") {
+        bypasses_us();
+    } else if flags & RTLD_NOLOAD == 0 && !process::are_moves_disabled() {
+        exclusive(|process| {
+            process.code.note_dlopen();
+            process.bring_back_all("the program loaded a library");
+        });
+    }
+}
+
+/// Some code will find libc's functions, and not those that stand in for them.
+fn bypasses_us() {
+    if process::has_started() && !process::settings().assume_libc {
+        disable_moves("the program looks up libc's functions by itself; see --assume-libc");
     }
 }
 

@@ -5,13 +5,14 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::link::Control;
+use byway_client::Control;
+use byway_route::Kind;
 use libc::{iovec, off_t};
 
 use crate::calls::{self, Attempt, Buffers};
 use crate::descriptors::{self, opened};
-use crate::table::{self, Slot};
-use crate::{process, sys};
+use crate::table::{self, FdEntry};
+use crate::{lost_writes, process, sys};
 
 /// The program's memory in a read or a write, not yet looked at.
 #[derive(Clone, Copy)]
@@ -30,15 +31,22 @@ pub fn transfer(
     offset: Option<off_t>,
     native: impl Fn() -> isize,
 ) -> isize {
+    let native = || {
+        if is_write && lost_writes::fails_write(fd, false) {
+            sys::fail(libc::EIO)
+        } else {
+            native()
+        }
+    };
     match table::find(fd) {
         None => native(),
-        Some(slot) => transfer_tracked((fd, slot), is_write, memory, offset, native),
+        Some(entry) => transfer_tracked((fd, entry), is_write, memory, offset, native),
     }
 }
 
 #[inline(never)]
 fn transfer_tracked(
-    open: (c_int, &'static Slot),
+    open: (c_int, &'static FdEntry),
     is_write: bool,
     memory: Memory,
     offset: Option<off_t>,
@@ -67,7 +75,9 @@ fn transfer_tracked(
                 })
         }
     };
-    calls::transfer(open, is_write, offset.map(|offset| offset as u64), buffers, native)
+    let len = if let Memory::One(_, len) = memory { len } else { 0 };
+    let kind = if is_write { Kind::Write } else { Kind::Read };
+    calls::transfer(open, (kind, offset.map(|offset| offset as u64), len), buffers, native)
 }
 
 /// A fortified read, which libc ends the program for if the buffer is too short.
@@ -80,29 +90,41 @@ fn flagged(iov: *const iovec, count: c_int, flags: c_int) -> Memory {
     if flags & !libc::RWF_HIPRI == 0 { Memory::Many(iov, count) } else { Memory::Doubtful }
 }
 
+/// Whether `pwritev2`'s flags ask for a sync.
+pub fn is_sync(flags: c_int) -> bool {
+    flags & (libc::RWF_DSYNC | libc::RWF_SYNC) != 0
+}
+
 /// Runs `tracked` unless the descriptor is simply the kernel's.
 #[inline(always)]
 fn either(
     fd: c_int,
     native: impl Fn() -> c_int + Copy,
-    tracked: impl FnOnce(&'static Slot, &dyn Fn() -> isize) -> isize,
+    tracked: impl FnOnce(&'static FdEntry, &dyn Fn() -> isize) -> isize,
 ) -> c_int {
-    table::find(fd).map_or_else(native, |slot| tracked(slot, &|| native() as isize) as c_int)
+    table::find(fd).map_or_else(native, |entry| tracked(entry, &|| native() as isize) as c_int)
 }
 
 #[inline(always)]
 pub fn control(fd: c_int, control: Control, native: impl Fn() -> c_int + Copy) -> c_int {
-    either(fd, native, |slot, native| calls::control(slot, control, native))
+    either(fd, native, |entry, native| calls::control((fd, entry), control, native))
+}
+
+fn sync(fd: c_int, kind: Control, real: impl Fn() -> c_int + Copy) -> c_int {
+    control(fd, kind, || match real() {
+        0 if lost_writes::fails_sync(fd) => sys::fail(libc::EIO) as c_int,
+        result => result,
+    })
 }
 
 #[inline(always)]
 fn hint(fd: c_int, is_valid: impl Fn(c_int) -> bool, native: impl Fn() -> c_int + Copy) -> c_int {
-    either(fd, native, |slot, native| calls::hint(slot, is_valid, native))
+    either(fd, native, |entry, native| calls::hint(entry, is_valid, native))
 }
 
 #[inline(always)]
 fn visit(fd: c_int, reason: &'static str, native: impl Fn() -> c_int + Copy) -> c_int {
-    either(fd, native, |slot, native| calls::visit(slot, reason, native))
+    either(fd, native, |entry, native| calls::visit(entry, reason, native))
 }
 
 /// For the functions that return their error, and leave `errno` alone.
@@ -122,19 +144,21 @@ fn file_control(fd: c_int, command: c_int, real: impl Fn(c_int) -> c_int + Copy)
     let native = || real(fd);
     match command {
         _ if is_record_lock(command) => descriptors::locking(fd, real),
-        libc::F_GETFL => either(fd, native, |slot, native| {
-            calls::call(slot, || Attempt::Done(slot.flags.load(Relaxed) as isize), native)
+        libc::F_GETFL => either(fd, native, |entry, native| {
+            calls::call(entry, || Attempt::Done(entry.flags.load(Relaxed) as isize), native)
         }),
-        // The stand-in has this flag, but a move must not be copying it just then.
-        libc::F_GETFD | libc::F_SETFD => either(fd, native, |slot, native| {
-            let on_stand_in = || process::exclusive(|_| native());
-            calls::call(slot, || on_stand_in().map_or(Attempt::Again, Attempt::Done), native)
+        // The `O_PATH` descriptor has this flag, but a move must not be copying it just then.
+        libc::F_GETFD | libc::F_SETFD => either(fd, native, |entry, native| {
+            let under_lock = || process::exclusive(|_| native());
+            calls::call(entry, || under_lock().map_or(Attempt::Again, Attempt::Done), native)
         }),
         // The last four get and set hints of how long data will live.
         libc::F_SETFL | libc::F_GETLK | libc::F_OFD_GETLK | 1035..=1038 => {
             visit(fd, "the program called fcntl on it", native)
         }
-        _ => real(descriptors::release(fd, "the program duplicated or locked it, with fcntl")),
+        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => descriptors::duplicating(fd, real),
+        libc::F_OFD_SETLK | libc::F_OFD_SETLKW => descriptors::locking(fd, real),
+        _ => real(descriptors::release(fd, "the program called fcntl on it")),
     }
 }
 
@@ -158,6 +182,7 @@ replace! {
     __openat_2 | __openat64_2: (dir: c_int, path: *const c_char, flags: c_int) -> c_int =
         |real| opened(real(dir, path, flags), flags);
     creat | creat64: (path: *const c_char, mode: c_uint) -> c_int = |real| opened(real(path, mode), 0);
+    dup: (fd: c_int) -> c_int = |real| descriptors::duplicating(fd, real);
     close | __close: (fd: c_int) -> c_int = |real| real(descriptors::closing(fd));
 
     read | __read: (fd: c_int, buf: *mut c_void, len: usize) -> isize =
@@ -191,16 +216,19 @@ replace! {
         };
     pwritev2 | pwritev64v2:
         (fd: c_int, iov: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize = |real| {
-            let native = move || real(fd, iov, count, at, flags);
+            let native = move || match is_sync(flags) && lost_writes::fails_write(fd, true) {
+                true => sys::fail(libc::EIO),
+                false => real(fd, iov, count, at, flags),
+            };
             transfer(fd, true, flagged(iov, count, flags), (at != -1).then_some(at), native)
         };
     lseek | lseek64 | __lseek: (fd: c_int, step: off_t, whence: c_int) -> isize = |real| {
         let native = || real(fd, step, whence);
-        table::find(fd).map_or_else(native, |slot| calls::seek((fd, slot), step, whence, native))
+        table::find(fd).map_or_else(native, |entry| calls::seek((fd, entry), step, whence, native))
     };
 
-    fsync: (fd: c_int) -> c_int = |real| control(fd, Control::SyncAll, || real(fd));
-    fdatasync: (fd: c_int) -> c_int = |real| control(fd, Control::SyncData, || real(fd));
+    fsync: (fd: c_int) -> c_int = |real| sync(fd, Control::SyncAll, || real(fd));
+    fdatasync: (fd: c_int) -> c_int = |real| sync(fd, Control::SyncData, || real(fd));
     ftruncate | ftruncate64: (fd: c_int, size: off_t) -> c_int =
         |real| control(fd, Control::Resize(size as u64), || real(fd, size));
     fallocate | fallocate64: (fd: c_int, mode: c_int, at: off_t, len: off_t) -> c_int =
@@ -237,7 +265,7 @@ replace! {
             visit(fd, "the program called ioctl", || real(fd, request, argument)),
         _ => real(prepare_ioctl(fd, request), request, argument),
     };
-    isatty: (fd: c_int) -> c_int = |real| either(fd, || real(fd), |slot, native| {
-        calls::call(slot, || Attempt::Done(sys::fail(libc::ENOTTY) + 1), native).max(0)
+    isatty: (fd: c_int) -> c_int = |real| either(fd, || real(fd), |entry, native| {
+        calls::call(entry, || Attempt::Done(sys::fail(libc::ENOTTY) + 1), native).max(0)
     });
 }

@@ -5,13 +5,14 @@
 
 use std::ffi::{c_int, c_long, c_void};
 
-use crate::link::Control;
+use byway_client::Control;
+use byway_preload_setup::Route;
 use libc::timespec;
 
 use super::files::{self, Memory};
 use crate::aio::{Context, Event};
-use crate::table::{self, State};
-use crate::{descriptors, moves, process, sys};
+use crate::table::{self, Tracking};
+use crate::{descriptors, lost_writes, moves, process, sys};
 
 const PREAD: u16 = 0;
 const PWRITE: u16 = 1;
@@ -24,19 +25,8 @@ const IO_PGETEVENTS: c_long = 333;
 const RING_MAGIC: usize = 16;
 
 fn system_call(number: c_long, args: [usize; 6]) -> isize {
-    let result;
     // SAFETY: the arguments are those that the program gave for this call.
-    unsafe {
-        std::arch::asm!(
-            "syscall",
-            inlateout("rax") number as isize => result,
-            in("rdi") args[0], in("rsi") args[1], in("rdx") args[2],
-            in("r10") args[3], in("r8") args[4], in("r9") args[5],
-            lateout("rcx") _, lateout("r11") _,
-            options(nostack),
-        );
-    }
-    result
+    unsafe { sys::system_call(number, args) }
 }
 
 fn submit(id: usize, count: usize, list: *const *const libc::iocb) -> isize {
@@ -55,11 +45,12 @@ unsafe extern "C-unwind" fn io_submit(
         let pointers = if len == 0 { &[] } else { std::slice::from_raw_parts(list, len) };
         (pointers, |pointer: &*const libc::iocb| pointer.as_ref())
     };
-    if !pointers.iter().filter_map(request).any(may_run_here) {
+    let needs_us = |request| may_run_here(request) || must_fail(request);
+    if !pointers.iter().filter_map(request).any(needs_us) {
         let result = submit(id, count as usize, list);
         for request in pointers[..result.max(0) as usize].iter().filter_map(request) {
             table::find(request.aio_fildes as c_int)
-                .inspect(|slot| slot.count(false, len(request)));
+                .inspect(|entry| entry.count(Route::Local, len(request)));
         }
         return result as c_int;
     }
@@ -76,13 +67,23 @@ unsafe extern "C-unwind" fn io_submit(
     count as c_int
 }
 
+/// Whether the request syncs a file that has lost a write.
+fn must_fail(request: &libc::iocb) -> bool {
+    let fd = request.aio_fildes as c_int;
+    match request.aio_lio_opcode {
+        FSYNC | FDSYNC => lost_writes::fails_sync(fd),
+        PWRITE | PWRITEV => lost_writes::fails_write(fd, files::is_sync(request.aio_rw_flags)),
+        _ => false,
+    }
+}
+
 /// Releases the descriptor of a request that only the kernel serves well.
 fn may_run_here(request: &libc::iocb) -> bool {
     let fd = request.aio_fildes as c_int;
-    let Some(slot) = table::find(fd).filter(|slot| slot.state() != State::Counted) else {
+    let Some(entry) = table::find(fd).filter(|entry| entry.tracking() != Tracking::Counted) else {
         return false;
     };
-    let identity = slot.identity().or_else(|| moves::identify(fd));
+    let identity = entry.identity().or_else(|| moves::identify(fd));
     let is_in_memory = |volume: &byway_preload_setup::Volume| {
         volume.is_in_memory && identity.is_some_and(|(device, _)| device == volume.device)
     };
@@ -121,14 +122,16 @@ fn len(request: &libc::iocb) -> usize {
 /// Returns 1, or a negated `errno`.
 fn submit_one(id: usize, request: &libc::iocb, native: impl Fn() -> isize) -> isize {
     let fd = request.aio_fildes as c_int;
+    let native = || if must_fail(request) { -libc::EIO as isize } else { native() };
     if !may_run_here(request) {
         return native();
     }
     let mut backlog = Context::find(id).map(Context::lock).filter(|backlog| backlog.can_take());
     let submitted = std::cell::Cell::new(None);
     let native = || {
-        submitted.set(Some(native()));
-        if submitted.get() == Some(1) { len(request) as isize } else { -1 }
+        let result = native();
+        submitted.set(Some(result));
+        if result < 0 { sys::fail(-result as c_int) } else { len(request) as isize }
     };
     let result = match (request.aio_lio_opcode, &backlog) {
         (sync @ (FSYNC | FDSYNC), Some(_))
@@ -144,7 +147,10 @@ fn submit_one(id: usize, request: &libc::iocb, native: impl Fn() -> isize) -> is
             files::transfer(fd, is_write, memory, Some(request.aio_offset), native)
         }
     };
-    submitted.get().unwrap_or_else(|| {
+    // A descriptor that was moving gives EBADF, and the request may then have run here.
+    let ran_here = result >= 0 || sys::errno() != libc::EBADF;
+    let is_final = |submitted: &isize| *submitted != -libc::EBADF as isize || !ran_here;
+    submitted.get().filter(is_final).unwrap_or_else(|| {
         let Some(backlog) = &mut backlog else { return -libc::EBADF as isize };
         let result = if result < 0 { -sys::errno() as i64 } else { result as i64 };
         let address = std::ptr::from_ref(request).addr() as u64;

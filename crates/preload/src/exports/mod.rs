@@ -72,6 +72,13 @@ static ON_EXIT: extern "C" fn() = {
     run
 };
 
+/// AddressSanitizer refuses to start unless its library is loaded first, lest another hide its
+/// functions. Ours all go on to the next definition.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
+    byway_preload_setup::ASAN_OPTION.as_ptr()
+}
+
 /// The next definition of a function after ours.
 struct Real {
     name: &'static CStr,

@@ -11,7 +11,10 @@ tests![
     without_a_daemon,
     the_status_is_the_programs,
     the_report_and_the_patterns,
+    the_report_gives_true_reasons,
+    the_report_counts_every_descendant,
     only_a_gain_moves_a_file,
+    the_variable_moves_files_at_once,
     a_file_that_an_outsider_holds_returns,
     a_program_with_its_own_system_calls_stays_native,
     a_copy_of_the_command_works,
@@ -88,6 +91,59 @@ fn the_report_and_the_patterns() -> Result<()> {
     Ok(())
 }
 
+fn the_report_gives_true_reasons() -> Result<()> {
+    need_tool("python3")?;
+    let script = r#"
+import fcntl, os
+def use(name, flags): return [os.pread(fd, 1, 0) and fd for fd in [os.open(name, flags)] * 300][0]
+fcntl.lockf(os.open("locked", os.O_RDWR | os.O_NOFOLLOW), fcntl.LOCK_EX)
+use("read", os.O_RDONLY)
+os.pwrite(use("grown", os.O_RDWR), b"x", 1 << 20)
+"#;
+    let rig = Rig::new()?;
+    for name in ["locked", "read", "grown"] {
+        rig.volume.file(name, b"abc")?;
+    }
+    let text = report(byway_run(&rig, &["--report", "--eager"]).args(["python3", "-c", script]))?;
+    ensure!(line(&text, "locked")?.1.ends_with("the program locked it (local)"), "{text}");
+    ensure!(line(&text, "read")?.1.ends_with(": the calls before it moved (local)"), "{text}");
+    ensure!(line(&text, "grown")?.1.ends_with("new blocks (relayed)"), "{text}");
+    ensure!(total(&text)? == 601, "{text}");
+    Ok(())
+}
+
+/// The calls on all routes.
+fn total(report: &str) -> Result<u64> {
+    let line = report.lines().find(|line| line.ends_with(" total")).context(report.to_owned())?;
+    // Each route has a column of calls, and then one of bytes.
+    (0..3).map(|route| Ok(line[25 * route..][..13].trim().parse::<u64>()?)).sum()
+}
+
+/// One is of another user, one inherits the file, and `dd` duplicates it.
+fn the_report_counts_every_descendant() -> Result<()> {
+    need_tool("setpriv")?;
+    let rig = Rig::new()?;
+    rig.volume.file("f", &bytes(1, MIB))?;
+    let script = "
+        setpriv --reuid 1001 --regid 1001 --clear-groups dd if=f of=/dev/null count=100 status=none
+        dd of=/dev/null count=20 status=none < f";
+    let text = report(byway_run(&rig, &["--report"]).args(["sh", "-ec", script]))?;
+    ensure!(total(&text)? == 120, "{text}");
+    Ok(())
+}
+
+fn the_variable_moves_files_at_once() -> Result<()> {
+    need_tool("python3")?;
+    let rig = Rig::new()?;
+    rig.volume.file("f", &bytes(1, MIB))?;
+    let mut command = byway_run(&rig, &["--report"]);
+    let text = report(
+        command.env("BYWAY_PREFER_DIRECT", "1").args(["python3", "-c", READER, "random:f"]),
+    )?;
+    ensure!(line(&text, "f")?.0 > 2000, "{text}");
+    Ok(())
+}
+
 fn only_a_gain_moves_a_file() -> Result<()> {
     let rig = Rig::new()?;
     for (name, size) in [("uncached", MIB), ("small", MIB), ("scanned", 16 * MIB)] {
@@ -101,26 +157,24 @@ fn only_a_gain_moves_a_file() -> Result<()> {
 
 fn a_file_that_an_outsider_holds_returns() -> Result<()> {
     need_tool("python3")?;
-    // An outsider has the file, so a moved descriptor's calls go the long way, through the daemon.
+    // Reads that miss the page cache earn a move however busy the CPUs are. An outsider has the
+    // file, so they are then relayed, which loses to the page cache.
     let script = r#"
-import os, time
-fd, deadline, has_moved = os.open("f", os.O_RDONLY), time.time() + 3, False
+import os
+fd = os.open("f", os.O_RDONLY)
+os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
 def is_moved():
     flags = open(f"/proc/self/fdinfo/{fd}").read().split()[3]
     return bool(int(flags, 8) & os.O_PATH)
-while is_moved() or not has_moved:
-    has_moved |= is_moved()
-    for n in range(200): os.pread(fd, 512, n * 7919)
-    if time.time() > deadline + 60 * has_moved: os._exit(1 if has_moved else 2)
+for wanted in True, False:
+    while is_moved() != wanted:
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        for n in range(64): os.pread(fd, 512, n * 4096)
 "#;
     let rig = Rig::new()?;
-    let _outsider = fs::File::open(rig.volume.file("f", &bytes(1, 8 * MIB))?)?;
-    let output = byway_run(&rig, &["--report"]).args(["python3", "-c", script]).output()?;
-    let report = String::from_utf8(output.stderr)?;
-    if output.status.code() == Some(2) {
-        return skip("the machine is too busy for the file to move");
-    }
-    ensure!(output.status.success(), "{report}");
+    let _outsider = fs::File::open(rig.volume.file("f", &bytes(1, 256 * KIB))?)?;
+    let text = report(byway_run(&rig, &["--report"]).args(["python3", "-c", script]))?;
+    ensure!(line(&text, "f")?.1.contains("has the file open or mapped (local)"), "{text}");
     Ok(())
 }
 

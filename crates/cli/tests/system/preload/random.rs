@@ -41,9 +41,10 @@ fn caller(parent: &mut Channel) -> Result<()> {
     let (mut buffer, mut transcript, mut moved) = (Buffer([0; _]), Vec::new(), 0);
     for seed in 0..SESSIONS {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let fds = [(); 2].map(|()| {
+        // A descriptor that appends stays local, and takes the other off the direct route with it.
+        let fds = [0, O_APPEND].map(|append| {
             let access = [O_RDWR, O_RDWR, O_RDWR, O_RDONLY, O_WRONLY][rng.usize(..5)];
-            let more = [0, 0, 0, 0, O_DIRECT, O_DSYNC, O_NONBLOCK, O_APPEND][rng.usize(..8)];
+            let more = [0, 0, 0, 0, O_DIRECT, O_DSYNC, O_NONBLOCK, append][rng.usize(..8)];
             // SAFETY: the name is a C string.
             unsafe { open(c"f".as_ptr(), access | more) }
         });
