@@ -12,7 +12,7 @@ use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result};
 use byway_client::{Session, Urgency};
-use byway_preload_setup::{ASAN_OPTION, Ledger, Settings, VARIABLE, Volume};
+use byway_preload_setup::{ASAN_OPTION, Settings, Statistics, VARIABLE, Volume};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
@@ -64,21 +64,21 @@ fn pattern(text: &str) -> Result<String> {
 pub fn run(args: Args) -> Result<()> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
-    let ledger = args.report.then(library::ledger_file).transpose();
-    let ledger = ledger.context("cannot make a file for the report")?;
-    let path = ledger.as_ref().map(|(file, _)| file.path().into());
+    let statistics = args.report.then(library::statistics_file).transpose();
+    let statistics = statistics.context("cannot make a file for the report")?;
+    let path = statistics.as_ref().map(|(file, _)| file.path().into());
     let is_preloaded = preload(&mut command, &args, path)
         .inspect_err(|error| warn(&format!("running without Byway: {error:#}")))
         .is_ok();
-    let Some(file) = ledger.filter(|_| is_preloaded) else {
+    let Some(file) = statistics.filter(|_| is_preloaded) else {
         let error = command.exec();
         exit_unstarted(&command, &error);
     };
-    let ledger = Ledger::map(file.0.as_file())?;
+    let statistics = Statistics::map(file.0.as_file())?;
     let status = supervise(&mut command);
     drop(file);
     let status = status.unwrap_or_else(|error| exit_unstarted(&command, &error));
-    let _ = io::stderr().write_all(report::render(ledger.entries()).as_bytes());
+    let _ = io::stderr().write_all(report::render(statistics.files()).as_bytes());
     if let Some(signal) = status.signal() {
         // The program has left its own core, if any.
         let _ =
@@ -88,7 +88,7 @@ pub fn run(args: Args) -> Result<()> {
     std::process::exit(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)))
 }
 
-fn preload(command: &mut Command, args: &Args, ledger: Option<OsString>) -> Result<()> {
+fn preload(command: &mut Command, args: &Args, statistics: Option<OsString>) -> Result<()> {
     // The command can do without the daemon, so it does not wait long for one that is stopped.
     if let Err(error) = Session::connect(&args.socket.path(), Urgency::Optional)
         && matches!(error.kind(), io::ErrorKind::ConnectionAborted | io::ErrorKind::WouldBlock)
@@ -108,7 +108,7 @@ fn preload(command: &mut Command, args: &Args, ledger: Option<OsString>) -> Resu
         exclude: args.exclude.clone(),
         eager: args.eager,
         assume_libc: args.assume_libc,
-        ledger,
+        statistics,
     };
     let libraries = library::add_to(&std::env::var_os("LD_PRELOAD").unwrap_or_default())?;
     // The library sets this default too, but a program's own defaults would hide those.

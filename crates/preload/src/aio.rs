@@ -11,7 +11,7 @@ use crate::process::exclusive;
 /// The most events that wait in one context.
 const CAPACITY: usize = 4096;
 /// The identifier of a place that cannot be used again.
-const LOST: usize = usize::MAX;
+const UNUSABLE: usize = usize::MAX;
 
 /// `struct io_event`.
 #[derive(Clone, Copy)]
@@ -88,6 +88,6 @@ pub fn forget_all() {
             backlog.events.clear();
             backlog.waiters = 0;
         });
-        context.id.store(if emptied.is_ok() { 0 } else { LOST }, Relaxed);
+        context.id.store(if emptied.is_ok() { 0 } else { UNUSABLE }, Relaxed);
     }
 }

@@ -25,12 +25,12 @@ const MAX_CALL: usize = 0x7fff_f000;
 /// Every file system that Byway serves allows this offset.
 const MAX_OFFSET: u64 = 1 << 40;
 
-/// What came of a call on a moved descriptor.
+/// The outcome of a call on a moved descriptor.
 pub enum Attempt {
     Done(isize),
     /// Only the kernel can answer, for this reason.
     Kernel(&'static str),
-    /// The descriptor is changing hands.
+    /// The descriptor is being attached or detached.
     Again,
     /// No queue was free, or the session has ended.
     NoQueue,
@@ -122,26 +122,26 @@ fn recover(entry: &FdEntry, failed: &Attempt, lease_waits: &mut u32) -> bool {
             Attempt::Gone(window) if window == entry.window() => "the daemon dropped it".into(),
             _ => return,
         };
-        moves::bring_back_file(process, file, &reason);
+        moves::detach_file(process, file, &reason);
     })
     .is_some()
 }
 
+/// Runs commands on a free queue. Returns their result, and whether the last was relayed.
 #[inline(always)]
 fn on_queue(
     (fd, entry): Open,
     action: impl FnOnce(&mut BlockingQueue, Handle) -> Result<usize, Failure>,
-) -> Attempt {
+) -> Result<(usize, bool), Attempt> {
     let window = entry.window();
-    match QUEUES.with_free(window.serial(), |queue| action(queue, window.handle())) {
-        None => Attempt::NoQueue,
-        Some(Ok(len)) => Attempt::Done(len as isize),
-        Some(Err(Failure::Io(error))) => {
-            Attempt::Done(sys::fail(error.raw_os_error().unwrap_or(libc::EIO)))
-        }
-        Some(Err(Failure::NoLease)) => Attempt::NoLease(fd),
-        Some(Err(Failure::Gone)) => Attempt::Gone(window),
-    }
+    let run =
+        |queue: &mut BlockingQueue| Ok((action(queue, window.handle())?, queue.was_relayed()));
+    QUEUES.with_free(window.serial(), run).ok_or(Attempt::NoQueue)?.map_err(|failure| match failure
+    {
+        Failure::Io(error) => Attempt::Done(sys::fail(error.raw_os_error().unwrap_or(libc::EIO))),
+        Failure::NoLease => Attempt::NoLease(fd),
+        Failure::Gone => Attempt::Gone(window),
+    })
 }
 
 /// The program's memory in a read or a write.
@@ -191,7 +191,7 @@ pub fn transfer<'a>(
         match (buffers.check(entry, at), offset, &buffers) {
             _ if at == NO_POSITION && offset.is_none() => Attempt::Again,
             (None, ..) => UNUSUAL,
-            (Some(len), None, Buffers::Write(parts)) => stream(open, parts, at, len),
+            (Some(len), None, Buffers::Write(parts)) => write_at_position(open, parts, at, len),
             (Some(len), ..) => {
                 match transfer_at(open, &mut buffers, Operation::new(kind, at, len), &is_due) {
                     // Reading again is harmless, so a read that lost a race for the position does.
@@ -266,34 +266,58 @@ fn transfer_at(
     operation @ Operation { offset, len, .. }: Operation,
     is_due: &std::cell::Cell<bool>,
 ) -> Attempt {
-    on_queue(open, |queue, handle| {
-        let timer = entry.usage.timer(operation);
-        let (len, relayed, sync) = match buffers {
-            Buffers::Read(parts) => {
-                (queue.read(handle, offset, parts, len)?, Route::RelayedRead, None)
-            }
-            Buffers::Write(parts) => {
-                let sync = Control::after_write(entry.flags.load(Relaxed));
-                (queue.write(handle, offset, parts, len)?, Route::RelayedWrite, sync)
-            }
-        };
-        let was_relayed = queue.was_relayed();
-        if let Some(sync) = sync {
+    let timer = entry.usage.timer(operation);
+    let (result, relayed) = match buffers {
+        Buffers::Read(parts) => (read_moved(open, offset, parts, len), Route::RelayedRead),
+        Buffers::Write(parts) => (write_moved(open, offset, parts, len), Route::RelayedWrite),
+    };
+    let (len, was_relayed) = match result {
+        Ok(done) => done,
+        Err(attempt) => return attempt,
+    };
+    entry.count(if was_relayed { relayed } else { Route::Direct }, len);
+    is_due.set(match timer {
+        Some(timer) => entry.usage.record(timer.stop(1, was_relayed), true),
+        None => entry.usage.count_down(),
+    });
+    Attempt::Done(len as isize)
+}
+
+/// Every read of a moved descriptor. Returns its length, and whether it was relayed.
+#[inline(always)]
+fn read_moved(
+    open: Open,
+    offset: u64,
+    parts: &mut [IoSliceMut<'_>],
+    len: usize,
+) -> Result<(usize, bool), Attempt> {
+    on_queue(open, |queue, handle| queue.read(handle, offset, parts, len))
+}
+
+/// The same for a write, and the sync that its description's flags ask for.
+#[inline(always)]
+fn write_moved(
+    open @ (_, entry): Open,
+    offset: u64,
+    parts: &[IoSlice<'_>],
+    len: usize,
+) -> Result<(usize, bool), Attempt> {
+    let mut was_relayed = false;
+    let (written, _) = on_queue(open, |queue, handle| {
+        let written = queue.write(handle, offset, parts, len)?;
+        was_relayed = queue.was_relayed();
+        if let Some(sync) = Control::after_write(entry.flags.load(Relaxed)) {
             queue.call(&sync.encode(handle))?;
         }
-        entry.count(if was_relayed { relayed } else { Route::Direct }, len);
-        is_due.set(match timer {
-            Some(timer) => entry.usage.record(timer.stop(1, was_relayed), true),
-            None => entry.usage.count_down(),
-        });
-        Ok(len)
-    })
+        Ok(written)
+    })?;
+    Ok((written, was_relayed))
 }
 
 /// A write at the position claims its range first, so that no other lands there, and then is a
 /// positional write by whatever route the descriptor has.
 #[inline(never)]
-fn stream(open: Open, parts: &[IoSlice<'_>], at: u64, len: usize) -> Attempt {
+fn write_at_position(open: Open, parts: &[IoSlice<'_>], at: u64, len: usize) -> Attempt {
     let (fd, entry) = (sys::borrow(open.0), open.1);
     if !advance(entry, at, len as u64) {
         return Attempt::Again;
@@ -371,11 +395,13 @@ pub fn control(
         if !is_plain {
             return UNUSUAL;
         }
-        on_queue(open, |queue, handle| {
-            let result = queue.call(&control.encode(handle))?;
-            (was_moved, was_relayed) = (true, queue.was_relayed());
-            Ok(result)
-        })
+        match on_queue(open, |queue, handle| queue.call(&control.encode(handle))) {
+            Ok((result, relayed)) => {
+                (was_moved, was_relayed) = (true, relayed);
+                Attempt::Done(result as isize)
+            }
+            Err(attempt) => attempt,
+        }
     };
     let timer = control.operation().and_then(|operation| entry.usage.timer(operation));
     let result = call(entry, moved, native);
@@ -410,7 +436,7 @@ pub fn hint(
 }
 
 /// A call that needs an ordinary descriptor, but leaves nothing behind that a later move would lose.
-pub fn visit(
+pub fn locally(
     entry: &'static FdEntry,
     reason: &'static str,
     native: impl FnOnce() -> isize,

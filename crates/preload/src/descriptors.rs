@@ -12,37 +12,54 @@ use crate::{moves, sys};
 /// A number that is never open, to hand to libc in place of one of Byway's own.
 pub const NOT_OPEN: RawFd = RawFd::MAX;
 
-/// Starts watching what `open` has returned. The standard streams stay local, since stdio reaches
-/// them from inside libc.
+pub const DUPLICATED: &str = "the program duplicated it";
+const STANDARD_STREAM: &str = "it is a standard stream, which stdio reaches from inside libc";
+
+/// Starts watching what `open` has returned.
 #[inline]
 pub fn opened(fd: RawFd, flags: i32) -> RawFd {
-    if fd > 2
-        && flags & (libc::O_PATH | libc::O_DIRECTORY) == 0
+    if fd < 0 || flags & (libc::O_PATH | libc::O_DIRECTORY) != 0 {
+        return fd;
+    }
+    if is_reporting() {
+        count(fd, (fd <= 2).then_some(STANDARD_STREAM));
+    } else if fd > 2
         && process::has_started()
         && process::is_program()
-        // A sandbox may forbid the calls that watching makes.
-        && (!process::are_moves_disabled() || process::ledger().is_some())
-        && let Some(entry) = table::enter(fd, Tracking::Watched)
-        && process::ledger().is_some()
+        && !process::are_moves_disabled()
     {
-        exclusive(|process| moves::examine(process, fd, entry));
+        table::enter(fd, Tracking::Watched);
     }
     fd
 }
 
-/// Has the report count the calls on descriptors that the process started with.
-pub fn count_inherited() {
+/// Whether new descriptors are looked up for the report. A sandbox may forbid the calls for that.
+#[inline]
+pub fn is_reporting() -> bool {
+    process::statistics().is_some() && !process::is_sandboxed()
+}
+
+/// Has the report count the calls on a new descriptor, which stays local if there is a reason.
+pub fn count(fd: RawFd, reason: Option<&str>) {
     exclusive(|process| {
-        let names = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-        let numbers: Vec<RawFd> =
-            names.filter_map(|name| name.file_name().to_str()?.parse().ok()).collect();
-        for fd in numbers {
-            if let Some(entry) = table::enter(fd, Tracking::Watched) {
-                moves::examine(process, fd, entry);
-                moves::keep_local(process, entry, "a process inherited it");
+        if let Some(entry) = table::enter(fd, Tracking::Watched) {
+            moves::examine(process, fd, entry);
+            if let Some(reason) = reason {
+                moves::keep_local(process, entry, reason);
             }
         }
     });
+}
+
+/// Has the report count the calls on descriptors that the process started with.
+pub fn count_inherited() {
+    let list = |_: &mut process::Process| -> Vec<RawFd> {
+        let names = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+        names.filter_map(|name| name.file_name().to_str()?.parse().ok()).collect()
+    };
+    for fd in exclusive(list).unwrap_or_default() {
+        count(fd, Some("a process inherited it"));
+    }
 }
 
 /// Has the report count the calls on `to`, which is or is about to be a duplicate of `from`.
@@ -52,13 +69,14 @@ fn count_duplicate(from: RawFd, to: RawFd) {
         && process::is_program()
         && let Some(entry) = table::enter(to, Tracking::Counted)
     {
-        entry.set_account(original.account());
+        entry.set_record(original.record());
+        entry.explain(DUPLICATED);
     }
 }
 
 /// Runs `duplicate`, which gives a free number the description of `fd`.
 pub fn duplicating(fd: RawFd, duplicate: impl FnOnce(RawFd) -> RawFd) -> RawFd {
-    let new = duplicate(release(fd, "the program duplicated it"));
+    let new = duplicate(keep_local(fd, DUPLICATED));
     count_duplicate(fd, new);
     new
 }
@@ -108,14 +126,14 @@ pub fn close_range(first: u32, last: u32) -> bool {
     inside().next().is_some() && exclusive(close).unwrap_or(false)
 }
 
-/// Makes a descriptor the kernel's for good, and returns the number to hand to libc.
+/// Makes a descriptor local for good, and returns the number to hand to libc.
 #[inline]
-pub fn release(fd: RawFd, reason: &str) -> RawFd {
-    table::find(fd).map_or(fd, |entry| if release_entry(entry, reason) { fd } else { NOT_OPEN })
+pub fn keep_local(fd: RawFd, reason: &str) -> RawFd {
+    table::find(fd).map_or(fd, |entry| if keep_entry_local(entry, reason) { fd } else { NOT_OPEN })
 }
 
 #[inline(never)]
-fn release_entry(entry: &FdEntry, reason: &str) -> bool {
+fn keep_entry_local(entry: &FdEntry, reason: &str) -> bool {
     if entry.tracking() == Tracking::Counted || !process::is_program() {
         return true;
     }
@@ -127,9 +145,9 @@ fn release_entry(entry: &FdEntry, reason: &str) -> bool {
     entry.tracking() != Tracking::Internal
 }
 
-/// As [`release`], for a descriptor that will be closed where we cannot see it.
-pub fn lose(fd: RawFd, reason: &str) -> RawFd {
-    let fd = release(fd, reason);
+/// As [`keep_local`], for a descriptor that is about to be closed by something other than `close`.
+pub fn untrack(fd: RawFd) -> RawFd {
+    let fd = keep_local(fd, "");
     if let Some(entry) = table::find(fd).filter(|_| process::is_program()) {
         entry.change(Tracking::Counted, Tracking::Untracked);
     }
@@ -137,10 +155,10 @@ pub fn lose(fd: RawFd, reason: &str) -> RawFd {
 }
 
 /// Prepares for `dup2(from, to)`, and returns the number to hand to libc for `to`. If that is one
-/// of Byway's own, Byway gets out of the way.
+/// of Byway's own, the library gives the number up.
 pub fn replacing(from: RawFd, to: RawFd) -> RawFd {
     let is_ours = || table::find(to).is_some_and(|entry| entry.tracking() == Tracking::Internal);
-    let vacate = |process: &mut process::Process| {
+    let give_up = |process: &mut process::Process| {
         if is_ours() {
             process.disconnect("the program took the number of one of Byway's descriptors");
         }
@@ -156,27 +174,27 @@ pub fn replacing(from: RawFd, to: RawFd) -> RawFd {
         }
     };
     if to > 2 && !process::are_moves_disabled() {
-        exclusive(vacate);
+        exclusive(give_up);
     }
     if from == to {
-        return release(to, "");
+        return keep_local(to, "");
     }
-    let to = lose(to, "");
+    let to = untrack(to);
     count_duplicate(from, to);
     to
 }
 
-/// Makes every open descriptor the kernel's for good.
-pub fn release_all(reason: &str) -> Option<()> {
+/// Makes every open descriptor local for good.
+pub fn keep_all_local(reason: &str) -> Option<()> {
     exclusive(|process| {
         table::all().for_each(|(_, entry)| moves::keep_local(process, entry, reason))
     })
 }
 
-/// Releases the descriptors that a new program would inherit.
-pub fn release_inheritable() {
+/// The same for the descriptors that a new program would inherit.
+pub fn keep_inheritable_local() {
     for (fd, _) in table::all().filter(|(fd, _)| !moves::closes_on_exec(*fd)) {
-        release(fd, "a child of the program inherited it");
+        keep_local(fd, "a child of the program inherited it");
     }
 }
 
@@ -187,7 +205,7 @@ pub fn exiting() {
             let writes =
                 |entry: &FdEntry| entry.flags.load(Relaxed) & libc::O_ACCMODE != libc::O_RDONLY;
             for (fd, entry) in table::all().filter(|(_, entry)| writes(entry)) {
-                moves::bring_back(process, fd, entry, "");
+                moves::detach(process, fd, entry, "");
             }
         });
     }
@@ -203,7 +221,8 @@ pub fn locking<T>(fd: RawFd, lock: impl FnOnce(RawFd) -> T) -> T {
         }
     }
     const REASON: &str = "the program locked it";
-    let fd = release(fd, REASON);
+    let fd = keep_local(fd, REASON);
+    // Whatever else has kept the descriptor local, it could not move now.
     if let Some(entry) = table::find(fd) {
         entry.explain(REASON);
     }
@@ -212,7 +231,7 @@ pub fn locking<T>(fd: RawFd, lock: impl FnOnce(RawFd) -> T) -> T {
     if moves::any()
         && let Some(file) = moves::identify(fd).filter(|file| moves::may_include(*file))
     {
-        exclusive(|process| moves::bring_back_file(process, file, REASON));
+        exclusive(|process| moves::detach_file(process, file, REASON));
     }
     lock(fd)
 }

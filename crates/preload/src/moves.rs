@@ -1,4 +1,4 @@
-//! Moving descriptors to the daemon and back. All of it runs under the process's lock.
+//! Attaching descriptors to the daemon and detaching them. All of it runs under the process's lock.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
@@ -16,7 +16,7 @@ use rustix::io::FdFlags;
 use crate::connection::QUEUES;
 use crate::lost_writes;
 use crate::process::{self, Process};
-use crate::program::Verdict;
+use crate::program::Finding;
 use crate::sys::{self, borrow};
 use crate::table::{self, FdEntry, Identity, NO_POSITION, Tracking};
 
@@ -92,13 +92,13 @@ pub fn examine(process: &mut Process, fd: RawFd, entry: &FdEntry) -> Option<Cand
         entry.change(Tracking::Watched, Tracking::Untracked);
         return None;
     };
-    let needs_name = process::ledger().is_some()
+    let needs_name = process::statistics().is_some()
         || !(settings.include.is_empty() && settings.exclude.is_empty());
     let path = (needs_name && entry.identity() != Some(candidate.file))
         .then(|| std::fs::read_link(proc_path(borrow(fd))).unwrap_or_default());
     entry.set_identity(candidate.file);
-    if let Some((ledger, path)) = process::ledger().zip(path.as_ref()) {
-        entry.set_account(ledger.account(path));
+    if let Some((statistics, path)) = process::statistics().zip(path.as_ref()) {
+        entry.set_record(statistics.file(path));
     }
     let reason = if path.is_some_and(|path| !settings.chooses(&path)) {
         "the patterns leave it out"
@@ -135,17 +135,17 @@ fn failed(error: impl Into<io::Error>) -> Refusal {
     Reason::from(Step::Attach.failed(error.into().kind())).into()
 }
 
-/// Moves every watched descriptor of a file, or none. `cause` is the one that earned it.
-pub fn move_file(process: &mut Process, candidate: &Candidate, cause: &FdEntry) {
+/// Attaches every watched descriptor of a file, or none.
+pub fn attach_file(process: &mut Process, candidate: &Candidate) {
     let (file, mut watched) = (candidate.file, Vec::new());
     for (fd, entry) in table::all().filter(|(_, entry)| entry.tracking() == Tracking::Watched) {
         if entry.identity().or_else(|| Some(examine(process, fd, entry)?.file)) == Some(file) {
             watched.push((fd, entry));
         }
     }
-    let route = prepare(process, candidate).and_then(|session| {
+    let attached = prepare(process, candidate).and_then(|session| {
         for (fd, entry) in &watched {
-            move_one(process, &session, (*fd, entry), file)?;
+            attach(process, &session, (*fd, entry), file)?;
         }
         QUEUES.with_any(&session, |_| ()).map_err(failed)?;
         let window = watched.iter().find_map(|(fd, _)| process.windows.get(fd));
@@ -153,36 +153,40 @@ pub fn move_file(process: &mut Process, candidate: &Candidate, cause: &FdEntry) 
         for window in watched.iter().skip(1).filter_map(|(fd, _)| process.windows.get(fd)) {
             window.attach(true);
         }
-        Ok(window.map(|window| window.await_lease(true)))
+        if let Some(window) = window {
+            // Whoever else has the file may be about to attach it too, so it stays without a lease.
+            window.await_lease(true);
+        }
+        Ok(())
     });
-    match route {
-        // Whoever else has the file may be about to move it too, so it stays even without a lease.
-        Ok(Some(_)) => cause.explain("the calls before it moved"),
-        Ok(None) => {}
+    match attached {
+        Ok(()) => {}
         Err(Refusal::ForGood(reason)) => {
             watched.iter().for_each(|(_, entry)| keep_local(process, entry, &reason));
         }
         Err(Refusal::ForNow(reason)) => {
             let stayed = watched.iter().filter(|(_, entry)| entry.tracking() == Tracking::Watched);
-            stayed.for_each(|(_, entry)| entry.usage.back_off());
-            bring_back_file(process, file, &reason);
-            cause.explain(&reason);
+            for (_, entry) in stayed {
+                entry.usage.back_off();
+                entry.explain(&reason);
+            }
+            detach_file(process, file, &reason);
         }
     }
 }
 
-/// The session, if the process is fit for a move.
+/// The session, unless something rules out a move.
 fn prepare(process: &mut Process, candidate: &Candidate) -> Result<Arc<Session>, Refusal> {
     check_flags(candidate.flags)?;
     let settings = process::settings();
     let is_urgent = process::is_eager() || candidate.flags.contains(OFlags::DIRECT);
-    match if settings.assume_libc { Verdict::UsesLibc } else { process.code.check(is_urgent) } {
-        Verdict::UsesLibc => {}
-        Verdict::NotYetKnown => {
+    match if settings.assume_libc { Finding::UsesLibc } else { process.code.check(is_urgent) } {
+        Finding::UsesLibc => {}
+        Finding::NotYetKnown => {
             let reason = "the program's code had not yet been searched for system calls";
             return Err(Refusal::ForNow(reason.into()));
         }
-        Verdict::Unfit(reason) => {
+        Finding::MayBypassLibc(reason) => {
             disable_moves(process, &reason);
             return Err(Refusal::ForGood(reason));
         }
@@ -203,7 +207,7 @@ fn check_flags(flags: OFlags) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn move_one(
+fn attach(
     process: &mut Process,
     session: &Arc<Session>,
     (fd, entry): (RawFd, &FdEntry),
@@ -214,7 +218,7 @@ fn move_one(
         return Ok(());
     }
     count(file, 1);
-    match hand_over(session, fd, entry, file) {
+    match open_window(session, fd, entry, file) {
         Ok(window) => {
             process.windows.insert(fd, window);
             entry.set_tracking(Tracking::Moved);
@@ -228,7 +232,7 @@ fn move_one(
     }
 }
 
-fn hand_over(
+fn open_window(
     session: &Arc<Session>,
     number: RawFd,
     entry: &FdEntry,
@@ -287,7 +291,7 @@ pub fn close_window(process: &mut Process, fd: RawFd, entry: &FdEntry) -> (u64, 
     (entry.position.swap(NO_POSITION, SeqCst), has_lost_write)
 }
 
-/// The last step of any way back, after which the process may take record locks on the file.
+/// The last step of a detach or a close, after which the process may take record locks on the file.
 pub fn finish(entry: &FdEntry, tracking: Tracking) {
     if let Some(file) = entry.identity() {
         count(file, -1);
@@ -296,7 +300,7 @@ pub fn finish(entry: &FdEntry, tracking: Tracking) {
 }
 
 /// Makes a moved descriptor an ordinary one.
-pub fn bring_back(process: &mut Process, fd: RawFd, entry: &FdEntry, reason: &str) {
+pub fn detach(process: &mut Process, fd: RawFd, entry: &FdEntry, reason: &str) {
     if !entry.change(Tracking::Moved, Tracking::Moving) {
         return;
     }
@@ -334,17 +338,17 @@ pub fn await_lease(process: &Process, fd: RawFd) -> Option<Reason> {
     }
 }
 
-/// One ordinary descriptor costs the daemon its lease, so all of a file's return together.
-pub fn bring_back_file(process: &mut Process, file: Identity, reason: &str) {
+/// One ordinary descriptor costs the daemon its lease, so all of a file's are detached together.
+pub fn detach_file(process: &mut Process, file: Identity, reason: &str) {
     for (fd, entry) in table::all().filter(|(_, entry)| entry.identity() == Some(file)) {
-        bring_back(process, fd, entry, reason);
+        detach(process, fd, entry, reason);
     }
 }
 
 /// Makes a descriptor local for good.
 pub fn keep_local(process: &mut Process, entry: &FdEntry, reason: &str) {
     if let (Tracking::Moved, Some(file)) = (entry.tracking(), entry.identity()) {
-        bring_back_file(process, file, reason);
+        detach_file(process, file, reason);
     }
     if entry.change(Tracking::Watched, entry.when_local()) {
         entry.explain(reason);

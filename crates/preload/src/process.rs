@@ -12,13 +12,13 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use byway_client::Window;
 use byway_client::fork::Owner;
-use byway_preload_setup::{Ledger, Settings, VARIABLE};
+use byway_preload_setup::{Settings, Statistics, VARIABLE};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Resource, getpid, getrlimit};
 
 use crate::connection::Connection;
 use crate::program::LoadedCode;
-use crate::sys::{self, Undisturbed};
+use crate::sys::{self, SignalsBlocked};
 use crate::table::{self, Tracking};
 use crate::{aio, descriptors, moves};
 
@@ -27,7 +27,7 @@ use crate::{aio, descriptors, moves};
 const HIGH_NUMBERS: u64 = 768;
 
 static SETTINGS: OnceLock<Settings> = OnceLock::new();
-static LEDGER: OnceLock<Ledger> = OnceLock::new();
+static STATISTICS: OnceLock<Statistics> = OnceLock::new();
 /// Why no file will move any more.
 pub static MOVES_DISABLED: OnceLock<String> = OnceLock::new();
 static IS_EAGER: AtomicBool = AtomicBool::new(false);
@@ -85,13 +85,13 @@ impl Process {
     }
 
     /// Makes every file local, for now.
-    pub fn bring_back_all(&mut self, reason: &str) {
-        table::all().for_each(|(fd, entry)| moves::bring_back(self, fd, entry, reason));
+    pub fn detach_all(&mut self, reason: &str) {
+        table::all().for_each(|(fd, entry)| moves::detach(self, fd, entry, reason));
     }
 
     /// The same, and closes those of Byway's descriptors that are not in use.
     pub fn disconnect(&mut self, reason: &str) {
-        self.bring_back_all(reason);
+        self.detach_all(reason);
         self.reserve = None;
         self.connection.close();
     }
@@ -110,7 +110,7 @@ pub fn place(fd: OwnedFd) -> io::Result<OwnedFd> {
 /// The lock, and what makes it safe to hold. The fields drop in this order.
 struct Exclusive {
     process: MutexGuard<'static, Process>,
-    _undisturbed: Undisturbed,
+    _blocked: SignalsBlocked,
 }
 
 impl Exclusive {
@@ -118,10 +118,10 @@ impl Exclusive {
         if ROLE.get() == Role::Library || getpid().as_raw_pid() != PID.load(Relaxed) {
             return None;
         }
-        let undisturbed = Undisturbed::new();
+        let blocked = SignalsBlocked::new();
         ROLE.set(Role::Library);
         let process = PROCESS.lock().unwrap_or_else(PoisonError::into_inner);
-        Some(Self { process, _undisturbed: undisturbed })
+        Some(Self { process, _blocked: blocked })
     }
 }
 
@@ -190,8 +190,8 @@ pub fn is_eager() -> bool {
 }
 
 #[inline]
-pub fn ledger() -> Option<&'static Ledger> {
-    LEDGER.get()
+pub fn statistics() -> Option<&'static Statistics> {
+    STATISTICS.get()
 }
 
 /// Without settings the library does nothing.
@@ -201,8 +201,10 @@ pub fn start() {
         && sys::at_fork(before_fork, after_fork_in_parent, after_fork_in_child)
     {
         let open = |path| File::options().read(true).write(true).open(path);
-        if let Some(Ok(ledger)) = settings.ledger.as_ref().map(|path| Ledger::map(&open(path)?)) {
-            LEDGER.get_or_init(|| ledger);
+        if let Some(Ok(statistics)) =
+            settings.statistics.as_ref().map(|path| Statistics::map(&open(path)?))
+        {
+            STATISTICS.get_or_init(|| statistics);
         }
         // This installs the client core's fork handlers, which a signal handler could not.
         Owner::this_process();
@@ -211,7 +213,7 @@ pub fn start() {
         IS_EAGER.store(settings.eager || prefers_direct, Relaxed);
         SETTINGS.get_or_init(|| settings);
         PID.store(getpid().as_raw_pid(), Relaxed);
-        if ledger().is_some() {
+        if statistics().is_some() {
             descriptors::count_inherited();
         }
     }
@@ -219,7 +221,7 @@ pub fn start() {
 }
 
 pub fn before_vfork() {
-    if descriptors::release_all(FORKED).is_some() {
+    if descriptors::keep_all_local(FORKED).is_some() {
         ROLE.set(Role::Spawning);
     }
 }

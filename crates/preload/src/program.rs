@@ -26,11 +26,11 @@ const CPU_TIME_PER_BYTE: u64 = 5;
 const LOADING: Duration = Duration::from_millis(100);
 
 /// Whether files may move.
-pub enum Verdict {
+pub enum Finding {
     UsesLibc,
     NotYetKnown,
     /// They may not, for this reason.
-    Unfit(String),
+    MayBypassLibc(String),
 }
 
 /// An executable mapping of a file.
@@ -110,24 +110,26 @@ impl LoadedCode {
 
     /// Searches what has been loaded since the last time. Unless that `is_urgent`, a process that has
     /// not run for long is spared the cost.
-    pub fn check(&mut self, is_urgent: bool) -> Verdict {
+    pub fn check(&mut self, is_urgent: bool) -> Finding {
         if self.is_complete {
-            return Verdict::UsesLibc;
+            return Finding::UsesLibc;
         }
         self.forget_loaders();
         let time = clock_gettime(ClockId::ProcessCPUTime);
         let used = time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64;
         let used = if is_urgent { u64::MAX } else { used };
         if !self.loaders.is_empty() || used < self.not_before {
-            return Verdict::NotYetKnown;
+            return Finding::NotYetKnown;
         }
         self.search(used).unwrap_or_else(|error| match Errno::from_io_error(&error) {
-            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Verdict::NotYetKnown,
-            _ => Verdict::Unfit("the program's code cannot be read; see --assume-libc".into()),
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Finding::NotYetKnown,
+            _ => Finding::MayBypassLibc(
+                "the program's code cannot be read; see --assume-libc".into(),
+            ),
         })
     }
 
-    fn search(&mut self, cpu_time: u64) -> io::Result<Verdict> {
+    fn search(&mut self, cpu_time: u64) -> io::Result<Finding> {
         let maps = std::fs::read("/proc/self/maps")?;
         let maps = String::from_utf8_lossy(&maps);
         let is_new = |mapping: &Mapping| !mapping.is_exempt() && !self.searched.contains(mapping);
@@ -135,18 +137,18 @@ impl LoadedCode {
         let bytes: usize = new.iter().map(|mapping| mapping.addresses.len()).sum();
         self.not_before = bytes as u64 * CPU_TIME_PER_BYTE;
         if cpu_time < self.not_before {
-            return Ok(Verdict::NotYetKnown);
+            return Ok(Finding::NotYetKnown);
         }
         let mut buffer = vec![0; PIECE + 2 * CONTEXT];
         for mapping in new {
             if mapping.has_call_on_descriptor(&mut buffer)? {
                 let name = mapping.name();
                 let reason = format!("{name} makes system calls without libc; see --assume-libc");
-                return Ok(Verdict::Unfit(reason));
+                return Ok(Finding::MayBypassLibc(reason));
             }
             self.searched.push(mapping);
         }
         self.is_complete = true;
-        Ok(Verdict::UsesLibc)
+        Ok(Finding::UsesLibc)
     }
 }

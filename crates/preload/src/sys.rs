@@ -110,13 +110,13 @@ pub fn at_fork(before: extern "C" fn(), parent: extern "C" fn(), child: extern "
 }
 
 /// While this lives the thread is neither signalled nor cancelled. It gives `errno` back too.
-pub struct Undisturbed {
+pub struct SignalsBlocked {
     signals: libc::sigset_t,
     cancel_state: c_int,
     errno: c_int,
 }
 
-impl Undisturbed {
+impl SignalsBlocked {
     pub fn new() -> Self {
         let (mut all, mut signals) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
         let (errno, mut cancel_state) = (errno(), 0);
@@ -130,7 +130,7 @@ impl Undisturbed {
     }
 }
 
-impl Drop for Undisturbed {
+impl Drop for SignalsBlocked {
     fn drop(&mut self) {
         // SAFETY: both values came from the same calls.
         unsafe {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
 use byway_client::WindowKey;
-use byway_preload_setup::{Account, Route};
+use byway_preload_setup::{RecordId, Route};
 
 use crate::process;
 use crate::usage::Usage;
@@ -22,13 +22,13 @@ static END: AtomicUsize = AtomicUsize::new(0);
 /// Who serves a descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tracking {
-    /// The kernel, and it is no concern of ours.
+    /// The kernel, and the library leaves its calls alone.
     Untracked,
     /// The kernel, for good, but the report counts its calls.
     Counted,
     /// The kernel so far. No other number or process shares its description.
     Watched,
-    /// It is changing hands, under the process's lock.
+    /// It is being attached or detached, under the process's lock.
     Moving,
     /// The daemon.
     Moved,
@@ -40,7 +40,9 @@ pub enum Tracking {
 #[repr(C, align(128))]
 pub struct FdEntry {
     tracking: AtomicU8,
-    account: AtomicU32,
+    /// The [`RecordId`] of its file in the report, and of the reason why it is local.
+    record: AtomicU32,
+    reason: AtomicU32,
     window: AtomicU64,
     pub position: AtomicU64,
     /// What `F_GETFL` said before the move.
@@ -61,7 +63,8 @@ impl FdEntry {
     const fn new() -> Self {
         Self {
             tracking: AtomicU8::new(0),
-            account: AtomicU32::new(0),
+            record: AtomicU32::new(0),
+            reason: AtomicU32::new(0),
             window: AtomicU64::new(0),
             position: AtomicU64::new(0),
             flags: AtomicI32::new(0),
@@ -97,7 +100,7 @@ impl FdEntry {
 
     /// The tracking of a descriptor that is still open, and will never move.
     pub fn when_local(&self) -> Tracking {
-        if self.account() == Account::default() { Tracking::Untracked } else { Tracking::Counted }
+        if self.record() == RecordId::default() { Tracking::Untracked } else { Tracking::Counted }
     }
 
     #[inline]
@@ -120,31 +123,33 @@ impl FdEntry {
     }
 
     #[inline]
-    pub fn account(&self) -> Account {
-        Account(self.account.load(Relaxed))
+    pub fn record(&self) -> RecordId {
+        RecordId(self.record.load(Relaxed))
     }
 
-    pub fn set_account(&self, account: Account) {
-        self.account.store(account.0, Relaxed);
+    pub fn set_record(&self, record: RecordId) {
+        self.record.store(record.0, Relaxed);
+        self.reason.store(record.0, Relaxed);
     }
 
     /// Counts a read or a write for the report.
     #[inline]
     pub fn count(&self, route: Route, bytes: usize) {
-        if let Some(ledger) = process::ledger() {
-            ledger.count(self.account(), route, bytes);
+        if let Some(statistics) = process::statistics() {
+            let record = if matches!(route, Route::Local) { &self.reason } else { &self.record };
+            statistics.count(RecordId(record.load(Relaxed)), route, bytes);
         }
     }
 
-    /// Tells the report why the file's calls are local, unless `reason` is empty.
+    /// Tells the report why the descriptor's calls are local from now on, unless `reason` is empty.
     pub fn explain(&self, reason: &str) {
-        if let Some(ledger) = process::ledger().filter(|_| !reason.is_empty()) {
-            ledger.explain(self.account(), reason);
+        if let Some(statistics) = process::statistics().filter(|_| !reason.is_empty()) {
+            self.reason.store(statistics.reason(self.record(), reason).0, Relaxed);
         }
     }
 }
 
-/// The entry of a descriptor that is not simply the kernel's.
+/// The entry of a descriptor that is tracked.
 #[inline(always)]
 pub fn find(fd: RawFd) -> Option<&'static FdEntry> {
     TABLE.get(fd as usize).filter(|entry| entry.tracking.load(Acquire) != Tracking::Untracked as u8)
@@ -157,14 +162,14 @@ pub fn enter(fd: RawFd, tracking: Tracking) -> Option<&'static FdEntry> {
     if END.load(Relaxed) <= fd as usize {
         END.fetch_max(fd as usize + 1, SeqCst);
     }
-    entry.account.store(0, Relaxed);
+    entry.set_record(RecordId::default());
     entry.inode.store(0, Relaxed);
     entry.usage.reset();
     entry.set_tracking(tracking);
     Some(entry)
 }
 
-/// Every descriptor that is not simply the kernel's, lowest first.
+/// Every descriptor that is tracked, lowest first.
 pub fn all() -> impl Iterator<Item = (RawFd, &'static FdEntry)> {
     (0..END.load(SeqCst) as RawFd).filter_map(|fd| Some((fd, find(fd)?)))
 }

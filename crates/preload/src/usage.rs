@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
+use byway_client::Window;
 use byway_client::sample::{self, Timer};
 use byway_route::{Decision, Kind, Operation, Policy, Route, Sample};
 use rustix::fs::OFlags;
@@ -46,6 +47,8 @@ struct Model {
     /// Whether the policy lacks the file's size and holes, without which it cannot tell that a
     /// write needs no blocks.
     lacks_facts: bool,
+    /// Whether a read has been relayed since the last review.
+    has_relayed_read: bool,
     last_review: u64,
 }
 
@@ -58,10 +61,11 @@ impl Model {
         if kind == Kind::Write && !overwrites {
             (self.end, self.lacks_facts) = (end, true);
         }
+        self.has_relayed_read |= kind == Kind::Read && sample.was_relayed;
         let is_old = sample.end.saturating_sub(self.last_review) > REFRESH_EVERY;
         is_moved != self.is_moved
             || self.policy.record(sample)
-            || (overwrites && self.lacks_facts && is_old)
+            || (is_old && (self.has_relayed_read || (overwrites && self.lacks_facts)))
     }
 }
 
@@ -125,8 +129,14 @@ impl Usage {
         let Ok(mut model) = self.model.try_lock() else { return self.countdown.store(1, Relaxed) };
         let policy = Policy::new(sample::now(), candidate.flags.contains(OFlags::DIRECT));
         let (end, lacks_facts) = (candidate.size, true);
-        *model =
-            Some(Box::new(Model { policy, is_moved: false, end, lacks_facts, last_review: 0 }));
+        *model = Some(Box::new(Model {
+            policy,
+            is_moved: false,
+            end,
+            lacks_facts,
+            has_relayed_read: false,
+            last_review: 0,
+        }));
         self.has_model.store(true, Relaxed);
     }
 }
@@ -140,7 +150,7 @@ pub fn review(fd: RawFd, entry: &'static FdEntry) {
     match exclusive(|process| decide(process, fd, entry)) {
         Some(Some(size)) => sample::refill(borrow(fd), size),
         Some(None) => {}
-        // A child that libc does not know of has this table, but no right to the connection.
+        // A child that libc does not know of has this table, but must not use the connection.
         None => _ = entry.change(Tracking::Watched, entry.when_local()),
     }
 }
@@ -151,7 +161,7 @@ fn decide(process: &mut Process, fd: RawFd, entry: &'static FdEntry) -> Option<u
     let is_moved = entry.tracking() == Tracking::Moved;
     if process::is_eager() {
         if !is_moved {
-            moves::move_file(process, &candidate, entry);
+            moves::attach_file(process, &candidate);
         }
         return None;
     }
@@ -160,6 +170,15 @@ fn decide(process: &mut Process, fd: RawFd, entry: &'static FdEntry) -> Option<u
         if !is_moved && !candidate.flags.contains(OFlags::DIRECT) {
             return None;
         }
+    }
+    // The cost model never takes an `O_DIRECT` file off the direct route for its reads, but relayed
+    // ones are slower than the program's own.
+    if usage.with_model(|model| std::mem::take(&mut model.has_relayed_read)) == Some(true)
+        && candidate.flags.contains(OFlags::DIRECT)
+        && let Some(Route::Kernel(reason)) = process.windows.get(&fd).map(Window::route)
+    {
+        moves::detach_file(process, candidate.file, &reason.to_string());
+        return None;
     }
     let facts = sample::facts(borrow(fd), candidate.is_in_memory, moves::any())?;
     let decision = usage.with_model(|model| {
@@ -175,7 +194,7 @@ fn decide(process: &mut Process, fd: RawFd, entry: &'static FdEntry) -> Option<u
         Decision::Stay => None,
         Decision::Direct => {
             let cached = sample::cached_bytes(borrow(fd));
-            moves::move_file(process, &candidate, entry);
+            moves::attach_file(process, &candidate);
             let is_moved = entry.tracking() == Tracking::Moved;
             usage.with_model(|model| {
                 model.is_moved = is_moved;
@@ -192,7 +211,7 @@ fn decide(process: &mut Process, fd: RawFd, entry: &'static FdEntry) -> Option<u
                 Route::Direct => "it was slower on the direct route, and returned".into(),
                 Route::Kernel(reason) => reason.to_string(),
             };
-            moves::bring_back_file(process, candidate.file, &reason);
+            moves::detach_file(process, candidate.file, &reason);
             refill.then_some(facts.size)
         }
     }

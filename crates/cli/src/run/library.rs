@@ -47,7 +47,7 @@ fn install() -> Result<PathBuf> {
 
 /// A file for the report, in a folder of its own. Descendants of any user may open it, but only
 /// they are told its name, and no one else may list the folder.
-pub fn ledger_file() -> Result<(NamedTempFile, TempDir)> {
+pub fn statistics_file() -> Result<(NamedTempFile, TempDir)> {
     let library = install()?;
     let parent = library.parent().context("the library is in no folder")?;
     let dir = TempDir::with_prefix_in("report-", parent)?;

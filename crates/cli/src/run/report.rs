@@ -2,34 +2,50 @@
 
 use std::cmp::Reverse;
 
-use byway_preload_setup::{Entry, Tally};
+use byway_preload_setup::{Counts, FileStatistics};
 
 use crate::printable;
 
-/// The reason for a file that the library never tried to move.
-const NO_GAIN: &str = "it was used too little, or in a way that the page cache serves as fast";
+/// The reasons for local calls on a file that was free to move.
+const NO_GAIN: &str = "the direct route would not have paid for this use";
+const NOT_YET: &str = "it had not moved yet";
 const RELAYED_READS: &str = "reads while it had no lease, or of blocks that had just changed";
 const RELAYED_WRITES: &str = "writes that needed the file system, as for new blocks";
-const UNCOUNTED: &str = "I/O through stdio, mappings and io_uring is local, and is not counted.\n";
+const UNCOUNTED: &str = "Not counted, and local: stdio's own calls, mappings, io_uring, copies inside \
+    the kernel, and processes that are sandboxed or lack the library.\n";
 
-fn tallies(entry: &Entry) -> [Tally; 3] {
-    [entry.direct, entry.relayed_reads + entry.relayed_writes, entry.local]
+/// Direct, relayed and local.
+fn by_route(file: &FileStatistics) -> [Counts; 3] {
+    let local = file.reasons.iter().fold(file.local, |sum, (_, counts)| sum + *counts);
+    [file.direct, file.relayed_reads + file.relayed_writes, local]
 }
 
-fn calls(entry: &Entry) -> u64 {
-    tallies(entry).into_iter().fold(Tally::default(), |sum, tally| sum + tally).calls
+fn calls(file: &FileStatistics) -> u64 {
+    by_route(file).into_iter().fold(Counts::default(), |sum, counts| sum + counts).calls
 }
 
-/// Why the calls that were not direct took their routes.
-fn reasons(entry: &Entry) -> String {
-    let local = if entry.reason.is_empty() { NO_GAIN } else { &entry.reason };
-    let reasons = [
-        (entry.local.calls > 0 || calls(entry) == 0, "local", local),
-        (entry.relayed_reads.calls > 0, "relayed", RELAYED_READS),
-        (entry.relayed_writes.calls > 0, "relayed", RELAYED_WRITES),
+/// Why the calls that were not direct took their routes, the commonest reason first.
+fn reasons(file: &FileStatistics) -> String {
+    let [direct, relayed, _] = by_route(file);
+    // These calls came before a move or before one of the other reasons, if there was either.
+    let stayed_free = direct.calls == 0
+        && relayed.calls == 0
+        && file.reasons.iter().all(|(_, counts)| counts.calls <= file.local.calls);
+    let mut reasons = vec![
+        (if stayed_free { NO_GAIN } else { NOT_YET }, file.local.calls, "local"),
+        (RELAYED_READS, file.relayed_reads.calls, "relayed"),
+        (RELAYED_WRITES, file.relayed_writes.calls, "relayed"),
     ];
-    let reasons = reasons.iter().filter(|(applies, ..)| *applies);
-    reasons.map(|(_, route, why)| format!("{why} ({route})")).collect::<Vec<_>>().join("; ")
+    reasons.extend(file.reasons.iter().map(|(why, counts)| (why.as_str(), counts.calls, "local")));
+    reasons.retain(|(_, calls, _)| *calls > 0);
+    reasons.sort_by_key(|&(why, calls, _)| (Reverse(calls), why));
+    let mut texts: Vec<_> =
+        reasons.iter().map(|(why, calls, route)| format!("{why} ({calls} {route})")).collect();
+    if calls(file) == 0 {
+        // It may have been used in ways that are not counted.
+        texts.extend(file.reasons.iter().map(|(why, _)| why.clone()));
+    }
+    texts.join("; ")
 }
 
 fn row(cells: [[String; 2]; 3], label: &str) -> String {
@@ -37,20 +53,22 @@ fn row(cells: [[String; 2]; 3], label: &str) -> String {
 }
 
 /// A line for each file that was used, the busiest first, and their total.
-pub fn render(entries: impl Iterator<Item = Entry>) -> String {
-    let mut entries: Vec<_> =
-        entries.filter(|entry| calls(entry) > 0 || !entry.reason.is_empty()).collect();
-    if entries.is_empty() {
-        return format!("byway: no reads or writes on served volumes were seen. {UNCOUNTED}");
+pub fn render(mut files: Vec<FileStatistics>) -> String {
+    files.retain(|file| calls(file) > 0 || !file.reasons.is_empty());
+    if files.is_empty() {
+        return format!("byway: no reads or writes on served volumes were seen.\n{UNCOUNTED}");
     }
-    entries.sort_by_cached_key(|entry| (Reverse(calls(entry)), entry.path.clone()));
-    let cells = |tally: Tally| [tally.calls.to_string(), crate::size::show(tally.bytes)];
+    files.sort_by_cached_key(|file| (Reverse(calls(file)), file.path.clone()));
+    let cells = |counts: Counts| [counts.calls.to_string(), crate::size::show(counts.bytes)];
     let headings = ["direct", "relayed", "local"].map(|it| [format!("{it} calls"), "bytes".into()]);
-    let (mut text, mut total) = (row(headings, "file: why not direct"), [Tally::default(); 3]);
-    for entry in &entries {
-        let label = printable(&format!("{}: {}", entry.path.display(), reasons(entry)));
-        text += &row(tallies(entry).map(cells), &label);
-        total = std::array::from_fn(|route| total[route] + tallies(entry)[route]);
+    let (mut text, mut total) = (row(headings, "file: why not direct"), [Counts::default(); 3]);
+    for file in &files {
+        let label = match &file.path {
+            Some(path) => printable(&format!("{}: {}", path.display(), reasons(file))),
+            None => "others, which the report has no room to name".into(),
+        };
+        text += &row(by_route(file).map(cells), &label);
+        total = std::array::from_fn(|route| total[route] + by_route(file)[route]);
     }
     text + &row(total.map(cells), "total") + UNCOUNTED
 }

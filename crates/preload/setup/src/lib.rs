@@ -1,13 +1,13 @@
 //! What `byway run` and the library that it preloads tell each other: [`Settings`] go down through
-//! the environment, and a [`Ledger`] comes back through a mapped file.
+//! the environment, and [`Statistics`] come back through a mapped file.
 
-mod ledger;
+mod statistics;
 
 use std::ffi::{CStr, OsString};
 use std::path::Path;
 
-pub use ledger::{Account, Entry, Ledger, Route, Tally};
 use serde::{Deserialize, Serialize};
+pub use statistics::{Counts, FileStatistics, RecordId, Route, Statistics};
 
 /// The environment variable that holds the encoded [`Settings`].
 pub const VARIABLE: &CStr = c"BYWAY_PRELOAD";
@@ -39,8 +39,8 @@ pub struct Settings {
     pub eager: bool,
     /// Do not look for system calls in the program's code.
     pub assume_libc: bool,
-    /// The file of the [`Ledger`], if one is kept.
-    pub ledger: Option<OsString>,
+    /// The file of the [`Statistics`], if they are kept.
+    pub statistics: Option<OsString>,
 }
 
 impl Settings {

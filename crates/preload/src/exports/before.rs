@@ -9,10 +9,10 @@ use std::ffi::{CStr, c_int, c_long, c_void};
 use libc::*;
 
 use super::files::{is_record_lock, prepare_ioctl};
-use crate::descriptors::{self, NOT_OPEN, release, release_all};
+use crate::descriptors::{self, NOT_OPEN, keep_all_local, keep_local};
 use crate::process::{self, FORKED, exclusive};
 use crate::table::{self, Tracking};
-use crate::{calls, moves};
+use crate::{calls, lost_writes, moves, sys};
 
 /// Calls the hook in `r11` with the six integer arguments, which it may change, and jumps to the
 /// address that it returns.
@@ -44,13 +44,21 @@ unsafe extern "C" fn trampoline() {
 
 /// Exports each name, to run `hook(arguments, reason)` first.
 macro_rules! before {
-    ($($($name:ident)+ => $hook:expr;)*) => {$($(
+    ($($($name:ident)+ => $hook:expr;)*) => {
+        before_or_eio! {$($($name)+ => $hook, |_| false;)*}
+    };
+}
+
+/// The same, and then the call fails with `EIO` if `fails(arguments)`.
+macro_rules! before_or_eio {
+    ($($($name:ident)+ => $hook:expr, $fails:expr;)*) => {$($(
         const _: () = {
             real!($name);
             extern "C" fn hook(arguments: &mut [usize; 6]) -> *mut c_void {
                 let hook: fn(&mut [usize], &'static str) = $hook;
                 hook(arguments, concat!("the program called ", stringify!($name)));
-                REAL.get()
+                let fails: fn(&[usize]) -> bool = $fails;
+                if fails(arguments) { fail_with_eio as *mut c_void } else { REAL.get() }
             }
             #[unsafe(naked)]
             #[unsafe(no_mangle)]
@@ -62,7 +70,7 @@ macro_rules! before {
 }
 
 before! {
-    flock fchmod fchown futimens futimes syncfs fexecve fdopendir fgetxattr fsetxattr flistxattr
+    flock fchmod fchown futimens futimes syncfs fexecve fdopen fdopendir fgetxattr fsetxattr flistxattr
         fremovexattr vmsplice dprintf vdprintf __dprintf_chk __vdprintf_chk getsockopt getsockname
         getpeername tcgetattr => uses::<0>;
     futimesat => |args, why| if args[1] == 0 { uses::<0>(args, why) };
@@ -70,7 +78,6 @@ before! {
     epoll_ctl backtrace_symbols_fd => uses::<2>;
     sendfile sendfile64 tee => uses_two::<1>;
     copy_file_range splice => uses_two::<2>;
-    fdopen => |args, why| rewrite(&mut args[0], |fd| descriptors::lose(fd, why));
     mmap mmap64 => maps;
     dup2 __dup2 => duplicates;
     dup3 => duplicates_with_flags;
@@ -87,13 +94,12 @@ before! {
     sendmsg => |args, why| sends(args[1], 1, why);
     sendmmsg => |args, why| sends(args[1], args[2] as u32, why);
     aio_read aio_read64 aio_write aio_write64 => |args, why| queues(args[0], why);
-    aio_fsync aio_fsync64 => |args, why| queues(args[1], why);
     lio_listio lio_listio64 execve execv execvp execvpe execl execlp execle execveat =>
-        |_, why| _ = release_all(why);
+        |_, why| _ = keep_all_local(why);
     posix_spawn posix_spawnp pidfd_spawn pidfd_spawnp system popen wordexp =>
-        |_, _| descriptors::release_inheritable();
+        |_, _| descriptors::keep_inheritable_local();
     vfork __vfork => |_, _| process::before_vfork();
-    _Fork => |_, _| _ = release_all(FORKED);
+    _Fork => |_, _| _ = keep_all_local(FORKED);
     clone __clone => |args, why| clones(args[2], why);
     _exit _Exit quick_exit => |_, _| descriptors::exiting();
     setuid seteuid setreuid setresuid setfsuid setgid setegid setregid setresgid setfsgid setgroups
@@ -105,8 +111,20 @@ before! {
     io_uring_setup io_uring_queue_init io_uring_queue_init_params io_uring_queue_init_mem =>
         |_, _| disable_moves(URING);
     dlopen => |args, _| loads(args[0], args[1] as c_int);
-    dlmopen => |_, _| bypasses_us();
-    syscall => |args, _| system_call(args[0] as c_long, &mut args[1..]);
+    dlmopen => |_, _| bypasses_library();
+}
+
+// These reach the kernel's sync without passing through `fsync` or `fdatasync`.
+before_or_eio! {
+    aio_fsync aio_fsync64 => |args, why| queues(args[1], why),
+        |args| descriptor_of(args[1]).is_some_and(lost_writes::fails_sync);
+    syscall => |args, _| system_call(args[0] as c_long, &mut args[1..]),
+        |args| [SYS_fsync, SYS_fdatasync].contains(&(args[0] as c_long))
+            && lost_writes::fails_sync(args[1] as c_int);
+}
+
+extern "C" fn fail_with_eio() -> isize {
+    sys::fail(EIO)
 }
 
 const URING: &str = "the program uses io_uring";
@@ -117,7 +135,7 @@ const URING: &str = "the program uses io_uring";
 fn system_call(number: c_long, args: &mut [usize]) {
     let why = "the program made a raw system call";
     match number {
-        SYS_fcntl if is_record_lock(args[1] as c_int) => _ = release_all(why),
+        SYS_fcntl if is_record_lock(args[1] as c_int) => _ = keep_all_local(why),
         SYS_read | SYS_write | SYS_pread64 | SYS_pwrite64 | SYS_readv | SYS_writev | SYS_preadv
         | SYS_pwritev | SYS_preadv2 | SYS_pwritev2 | SYS_lseek | SYS_fsync | SYS_fdatasync
         | SYS_ftruncate | SYS_fallocate | SYS_fadvise64 | SYS_readahead | SYS_sync_file_range
@@ -138,7 +156,7 @@ fn system_call(number: c_long, args: &mut [usize]) {
         SYS_select | SYS_pselect6 => selects(args, why),
         SYS_sendmsg => sends(args[1], 1, why),
         SYS_sendmmsg => sends(args[1], args[2] as u32, why),
-        SYS_fork | SYS_execve | SYS_execveat => _ = release_all(why),
+        SYS_fork | SYS_execve | SYS_execveat => _ = keep_all_local(why),
         SYS_clone => clones(args[0], why),
         SYS_exit_group => descriptors::exiting(),
         SYS_setuid | SYS_setreuid | SYS_setresuid | SYS_setfsuid | SYS_setgid | SYS_setregid
@@ -162,7 +180,7 @@ fn rewrite(argument: &mut usize, prepare: impl FnOnce(c_int) -> c_int) {
 }
 
 fn uses<const AT: usize>(args: &mut [usize], why: &str) {
-    rewrite(&mut args[AT], |fd| release(fd, why));
+    rewrite(&mut args[AT], |fd| keep_local(fd, why));
 }
 
 fn uses_two<const SECOND: usize>(args: &mut [usize], why: &str) {
@@ -176,8 +194,8 @@ fn maps(args: &mut [usize], why: &str) {
     }
 }
 
-fn duplicates(args: &mut [usize], why: &str) {
-    uses::<0>(args, why);
+fn duplicates(args: &mut [usize], _: &str) {
+    uses::<0>(args, descriptors::DUPLICATED);
     let from = args[0] as c_int;
     rewrite(&mut args[1], |to| descriptors::replacing(from, to));
 }
@@ -197,7 +215,7 @@ fn closes_range(args: &mut [usize]) {
             &mut [if flags & CLOSE_RANGE_UNSHARE == 0 { 0 } else { CLONE_FILES as usize }],
             why,
         );
-        release_all(why);
+        keep_all_local(why);
     } else if descriptors::close_range(first, last) {
         args[..2].fill(u32::MAX as usize);
     }
@@ -226,7 +244,7 @@ unsafe fn array<'a, T>(start: usize, len: usize) -> &'a [T] {
 fn polls(args: &mut [usize], why: &str) {
     // SAFETY: the first two arguments of each form of `poll`.
     for entry in unsafe { array::<pollfd>(args[0], args[1]) } {
-        release(entry.fd, why);
+        keep_local(entry.fd, why);
     }
 }
 
@@ -236,12 +254,12 @@ fn selects(args: &mut [usize], why: &str) {
         // SAFETY: each set has at least as many bits as the first argument says.
         let has = |set: &usize| unsafe { array::<u8>(*set, byte + 1) }.last().copied();
         if args[1..4].iter().filter_map(has).any(|bits| bits >> bit & 1 != 0) {
-            release(fd, why);
+            keep_local(fd, why);
         }
     }
 }
 
-/// Releases the descriptors that messages carry.
+/// Makes the descriptors that messages carry local.
 fn sends(messages: usize, count: u32, why: &str) {
     for index in 0..count.min(UIO_MAXIOV as u32) as usize {
         // SAFETY: the program promises the messages, and control data of the lengths that they give.
@@ -255,7 +273,7 @@ fn sends(messages: usize, count: u32, why: &str) {
                 let len = header.cmsg_len.min(room).saturating_sub(size_of::<cmsghdr>());
                 if (header.cmsg_level, header.cmsg_type) == (SOL_SOCKET, SCM_RIGHTS) {
                     for fd in array::<c_int>(CMSG_DATA(control).addr(), len / size_of::<c_int>()) {
-                        release(*fd, why);
+                        keep_local(*fd, why);
                     }
                 }
                 control = CMSG_NXTHDR(message, control);
@@ -266,10 +284,14 @@ fn sends(messages: usize, count: u32, why: &str) {
 
 /// POSIX's asynchronous I/O runs in threads inside libc.
 fn queues(request: usize, why: &str) {
-    // SAFETY: an `aiocb` starts with its descriptor.
-    for fd in unsafe { array::<c_int>(request, 1) } {
-        release(*fd, why);
+    if let Some(fd) = descriptor_of(request) {
+        keep_local(fd, why);
     }
+}
+
+fn descriptor_of(request: usize) -> Option<c_int> {
+    // SAFETY: an `aiocb` starts with its descriptor.
+    unsafe { array::<c_int>(request, 1) }.first().copied()
 }
 
 fn disable_moves(why: &'static str) {
@@ -287,7 +309,7 @@ fn sandboxes() {
 /// told from its parent.
 fn clones(flags: usize, why: &'static str) {
     if flags as c_int & (CLONE_VM | CLONE_FILES) == 0 {
-        _ = release_all(FORKED)
+        _ = keep_all_local(FORKED)
     } else {
         disable_moves(why)
     }
@@ -310,17 +332,17 @@ fn loads(name: usize, flags: c_int) {
     let name = unsafe { CStr::from_ptr(name as *const c_char) }.to_bytes();
     let name = name.rsplit(|byte| *byte == b'/').next().unwrap_or(name);
     if flags & RTLD_DEEPBIND != 0 || name.starts_with(b"libc.so") {
-        bypasses_us();
+        bypasses_library();
     } else if flags & RTLD_NOLOAD == 0 && !process::are_moves_disabled() {
         exclusive(|process| {
             process.code.note_dlopen();
-            process.bring_back_all("the program loaded a library");
+            process.detach_all("the program loaded a library");
         });
     }
 }
 
 /// Some code will find libc's functions, and not those that stand in for them.
-fn bypasses_us() {
+fn bypasses_library() {
     if process::has_started() && !process::settings().assume_libc {
         disable_moves("the program looks up libc's functions by itself; see --assume-libc");
     }

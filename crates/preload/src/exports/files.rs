@@ -95,7 +95,7 @@ pub fn is_sync(flags: c_int) -> bool {
     flags & (libc::RWF_DSYNC | libc::RWF_SYNC) != 0
 }
 
-/// Runs `tracked` unless the descriptor is simply the kernel's.
+/// Runs `tracked` unless the descriptor is untracked.
 #[inline(always)]
 fn either(
     fd: c_int,
@@ -123,8 +123,8 @@ fn hint(fd: c_int, is_valid: impl Fn(c_int) -> bool, native: impl Fn() -> c_int 
 }
 
 #[inline(always)]
-fn visit(fd: c_int, reason: &'static str, native: impl Fn() -> c_int + Copy) -> c_int {
-    either(fd, native, |entry, native| calls::visit(entry, reason, native))
+fn locally(fd: c_int, reason: &'static str, native: impl Fn() -> c_int + Copy) -> c_int {
+    either(fd, native, |entry, native| calls::locally(entry, reason, native))
 }
 
 /// For the functions that return their error, and leave `errno` alone.
@@ -154,11 +154,11 @@ fn file_control(fd: c_int, command: c_int, real: impl Fn(c_int) -> c_int + Copy)
         }),
         // The last four get and set hints of how long data will live.
         libc::F_SETFL | libc::F_GETLK | libc::F_OFD_GETLK | 1035..=1038 => {
-            visit(fd, "the program called fcntl on it", native)
+            locally(fd, "the program called fcntl on it", native)
         }
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => descriptors::duplicating(fd, real),
         libc::F_OFD_SETLK | libc::F_OFD_SETLKW => descriptors::locking(fd, real),
-        _ => real(descriptors::release(fd, "the program called fcntl on it")),
+        _ => real(descriptors::keep_local(fd, "the program called fcntl on it")),
     }
 }
 
@@ -167,9 +167,9 @@ pub fn prepare_ioctl(fd: c_int, request: usize) -> c_int {
     const REASON: &str = "the program called ioctl";
     // File systems in general, ext4, XFS and loop devices.
     if matches!((request >> 8) as u8, 0x94 | b'f' | b'X' | b'L') && table::all().next().is_some() {
-        descriptors::release_all(REASON);
+        descriptors::keep_all_local(REASON);
     }
-    descriptors::release(fd, REASON)
+    descriptors::keep_local(fd, REASON)
 }
 
 replace! {
@@ -182,6 +182,11 @@ replace! {
     __openat_2 | __openat64_2: (dir: c_int, path: *const c_char, flags: c_int) -> c_int =
         |real| opened(real(dir, path, flags), flags);
     creat | creat64: (path: *const c_char, mode: c_uint) -> c_int = |real| opened(real(path, mode), 0);
+    mkstemp | mkstemp64: (name: *mut c_char) -> c_int = |real| opened(real(name), 0);
+    mkostemp | mkostemp64 | mkstemps | mkstemps64: (name: *mut c_char, more: c_int) -> c_int =
+        |real| opened(real(name, more), 0);
+    mkostemps | mkostemps64: (name: *mut c_char, suffix: c_int, flags: c_int) -> c_int =
+        |real| opened(real(name, suffix, flags), 0);
     dup: (fd: c_int) -> c_int = |real| descriptors::duplicating(fd, real);
     close | __close: (fd: c_int) -> c_int = |real| real(descriptors::closing(fd));
 
@@ -237,7 +242,7 @@ replace! {
         let native = || real(fd, at, len);
         match returning_error(|| control(fd, Control::Allocate(0, at as u64, len as u64), native)) {
             // libc has a way round this.
-            libc::EOPNOTSUPP => visit(fd, "its file system cannot allocate", native),
+            libc::EOPNOTSUPP => locally(fd, "its file system cannot allocate", native),
             error => error,
         }
     };
@@ -262,7 +267,7 @@ replace! {
         |real| descriptors::locking(fd, |fd| real(fd, command, len));
     ioctl: (fd: c_int, request: usize, argument: usize) -> c_int = |real| match request as libc::Ioctl {
         libc::FIOCLEX | libc::FIONCLEX | libc::TCGETS =>
-            visit(fd, "the program called ioctl", || real(fd, request, argument)),
+            locally(fd, "the program called ioctl", || real(fd, request, argument)),
         _ => real(prepare_ioctl(fd, request), request, argument),
     };
     isatty: (fd: c_int) -> c_int = |real| either(fd, || real(fd), |entry, native| {

@@ -45,8 +45,8 @@ unsafe extern "C-unwind" fn io_submit(
         let pointers = if len == 0 { &[] } else { std::slice::from_raw_parts(list, len) };
         (pointers, |pointer: &*const libc::iocb| pointer.as_ref())
     };
-    let needs_us = |request| may_run_here(request) || must_fail(request);
-    if !pointers.iter().filter_map(request).any(needs_us) {
+    let is_intercepted = |request| may_run_here(request) || must_fail(request);
+    if !pointers.iter().filter_map(request).any(is_intercepted) {
         let result = submit(id, count as usize, list);
         for request in pointers[..result.max(0) as usize].iter().filter_map(request) {
             table::find(request.aio_fildes as c_int)
@@ -77,7 +77,7 @@ fn must_fail(request: &libc::iocb) -> bool {
     }
 }
 
-/// Releases the descriptor of a request that only the kernel serves well.
+/// If only the kernel serves the request well, this makes its descriptor local for good.
 fn may_run_here(request: &libc::iocb) -> bool {
     let fd = request.aio_fildes as c_int;
     let Some(entry) = table::find(fd).filter(|entry| entry.tracking() != Tracking::Counted) else {
@@ -96,7 +96,7 @@ fn may_run_here(request: &libc::iocb) -> bool {
     } else {
         return true;
     };
-    descriptors::release(fd, why);
+    descriptors::keep_local(fd, why);
     false
 }
 

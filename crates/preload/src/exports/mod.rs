@@ -60,6 +60,7 @@ macro_rules! replace {
 mod before;
 mod files;
 mod libaio;
+mod streams;
 
 on_load!(crate::process::start());
 

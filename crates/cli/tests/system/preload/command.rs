@@ -12,10 +12,14 @@ tests![
     the_status_is_the_programs,
     the_report_and_the_patterns,
     the_report_gives_true_reasons,
+    a_reason_is_blamed_only_for_its_own_calls,
+    a_locked_database_stays_local,
+    the_report_follows_streams,
     the_report_counts_every_descendant,
     only_a_gain_moves_a_file,
     the_variable_moves_files_at_once,
-    a_file_that_an_outsider_holds_returns,
+    a_file_that_an_outsider_holds_returns(buffered),
+    a_file_that_an_outsider_holds_returns(uncached),
     a_program_with_its_own_system_calls_stays_native,
     a_copy_of_the_command_works,
 ];
@@ -94,21 +98,76 @@ fn the_report_and_the_patterns() -> Result<()> {
 fn the_report_gives_true_reasons() -> Result<()> {
     need_tool("python3")?;
     let script = r#"
-import fcntl, os
+import os
 def use(name, flags): return [os.pread(fd, 1, 0) and fd for fd in [os.open(name, flags)] * 300][0]
-fcntl.lockf(os.open("locked", os.O_RDWR | os.O_NOFOLLOW), fcntl.LOCK_EX)
 use("read", os.O_RDONLY)
 os.pwrite(use("grown", os.O_RDWR), b"x", 1 << 20)
 "#;
     let rig = Rig::new()?;
-    for name in ["locked", "read", "grown"] {
+    for name in ["read", "grown"] {
         rig.volume.file(name, b"abc")?;
     }
     let text = report(byway_run(&rig, &["--report", "--eager"]).args(["python3", "-c", script]))?;
-    ensure!(line(&text, "locked")?.1.ends_with("the program locked it (local)"), "{text}");
-    ensure!(line(&text, "read")?.1.ends_with(": the calls before it moved (local)"), "{text}");
-    ensure!(line(&text, "grown")?.1.ends_with("new blocks (relayed)"), "{text}");
+    ensure!(line(&text, "read")?.1.ends_with(": it had not moved yet (1 local)"), "{text}");
+    ensure!(line(&text, "grown")?.1.ends_with("new blocks (1 relayed)"), "{text}");
     ensure!(total(&text)? == 601, "{text}");
+    Ok(())
+}
+
+/// The fork comes after all but one of the log's writes.
+fn a_reason_is_blamed_only_for_its_own_calls() -> Result<()> {
+    need_tool("python3")?;
+    let script = r#"
+import os
+fd = os.open("log", os.O_WRONLY | os.O_CREAT)
+for _ in range(2000): os.write(fd, bytes(4096))
+os.wait() if os.fork() else os.write(fd, b"x")
+"#;
+    let rig = Rig::new()?;
+    let text = report(byway_run(&rig, &["--report"]).args(["python3", "-c", script]))?;
+    let expected = ": the direct route would not have paid for this use (2000 local); \
+        the program forked while it was open (1 local)";
+    ensure!(line(&text, "log")?.1.ends_with(expected), "{text}");
+    Ok(())
+}
+
+/// SQLite takes POSIX locks, and opens with `O_NOFOLLOW`.
+fn a_locked_database_stays_local() -> Result<()> {
+    need_tool("sqlite3")?;
+    let rig = Rig::new()?;
+    let sql =
+        "create table t(v); insert into t select randomblob(3000) from generate_series(1, 200)";
+    for (options, name) in [(&["--report"][..], "one"), (&["--report", "--eager"], "two")] {
+        let text = report(byway_run(&rig, options).args(["sqlite3", name, sql]))?;
+        let (direct, rest) = line(&text, name)?;
+        ensure!(direct == 0 && rest.contains(": the program locked it ("), "{text}");
+        ensure!(!rest.contains("O_NOFOLLOW"), "{text}");
+    }
+    Ok(())
+}
+
+/// libc opens and closes these by itself, and the second takes the number of a standard stream.
+fn the_report_follows_streams() -> Result<()> {
+    need_tool("python3")?;
+    let script = r#"
+import ctypes, os
+libc = ctypes.CDLL(None)
+libc.fopen.restype = ctypes.c_void_p
+stream = ctypes.c_void_p(libc.fopen(b"stream", b"r"))
+os.read(libc.fileno(stream), 1)
+libc.fclose(stream)
+reader, writer = os.pipe()
+os.read(reader, os.write(writer, b"x"))
+os.close(0)
+os.read(os.open("input", os.O_RDONLY), 1)
+"#;
+    let rig = Rig::new()?;
+    for name in ["stream", "input"] {
+        rig.volume.file(name, b"abc")?;
+    }
+    let text = report(byway_run(&rig, &["--report"]).args(["python3", "-c", script]))?;
+    ensure!(line(&text, "stream")?.1.ends_with("with fopen (1 local)"), "{text}");
+    ensure!(line(&text, "input")?.1.contains("a standard stream") && total(&text)? == 2, "{text}");
     Ok(())
 }
 
@@ -155,26 +214,40 @@ fn only_a_gain_moves_a_file() -> Result<()> {
     Ok(())
 }
 
-fn a_file_that_an_outsider_holds_returns() -> Result<()> {
+fn buffered() -> i32 {
+    0
+}
+
+fn uncached() -> i32 {
+    libc::O_DIRECT
+}
+
+fn a_file_that_an_outsider_holds_returns(flags: i32) -> Result<()> {
     need_tool("python3")?;
     // Reads that miss the page cache earn a move however busy the CPUs are. An outsider has the
     // file, so they are then relayed, which loses to the page cache.
     let script = r#"
-import os
-fd = os.open("f", os.O_RDONLY)
+import mmap, os, sys, time
+fd, buffer = os.open("f", int(sys.argv[1])), mmap.mmap(-1, 4096)
+deadline = time.monotonic() + float(sys.argv[2])
 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
 def is_moved():
     flags = open(f"/proc/self/fdinfo/{fd}").read().split()[3]
     return bool(int(flags, 8) & os.O_PATH)
 for wanted in True, False:
     while is_moved() != wanted:
+        assert time.monotonic() < deadline, "it never moved" if wanted else "it never returned"
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-        for n in range(64): os.pread(fd, 512, n * 4096)
+        for n in range(64): os.preadv(fd, [buffer], n * 4096)
+os.preadv(fd, [buffer], 0)
 "#;
     let rig = Rig::new()?;
     let _outsider = fs::File::open(rig.volume.file("f", &bytes(1, 256 * KIB))?)?;
-    let text = report(byway_run(&rig, &["--report"]).args(["python3", "-c", script]))?;
-    ensure!(line(&text, "f")?.1.contains("has the file open or mapped (local)"), "{text}");
+    let limit = patience(std::time::Duration::from_secs(20)).as_secs();
+    let mut command = byway_run(&rig, &["--report"]);
+    command.args(["python3", "-c", script, &flags.to_string(), &limit.to_string()]);
+    let text = report(&mut command)?;
+    ensure!(line(&text, "f")?.1.contains("has the file open or mapped ("), "{text}");
     Ok(())
 }
 

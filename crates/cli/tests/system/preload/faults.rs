@@ -1,4 +1,5 @@
-//! A lost write is never forgotten, and a stopped daemon is not waited for.
+//! A lost write is never forgotten, a killed program's write never lands late, and a stopped daemon
+//! is not waited for.
 #![allow(unsafe_code, reason = "calls libc as a C program would")]
 
 use std::fs::File;
@@ -20,12 +21,15 @@ tests![
     a_lost_write_fails_every_sync(after_the_daemons_death),
     a_lost_write_fails_every_sync(after_dup),
     a_lost_write_fails_every_sync(from_before_the_move),
+    a_killed_programs_write_never_lands_late(outsider),
+    a_killed_programs_write_never_lands_late(client),
     a_write_without_a_lease_is_local,
     a_stopped_daemon_delays_little,
 ];
-roles![loser, writer, reader];
+roles![failing_writer, slow_writer, writer, reader];
 
 const FAILING_BYTE: u8 = 0x66;
+const SLOW_BYTE: u8 = 0x11;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 enum Case {
@@ -79,7 +83,7 @@ fn is_eio<T>(result: io::Result<T>) -> bool {
     result.is_err_and(|error| error.raw_os_error() == Some(libc::EIO))
 }
 
-fn loser(parent: &mut Channel) -> Result<()> {
+fn failing_writer(parent: &mut Channel) -> Result<()> {
     enter(parent)?;
     let (case, mut file): (Case, _) = (parent.recv()?, create(libc::O_DSYNC)?);
     if case != Case::BeforeTheMove {
@@ -101,6 +105,14 @@ fn loser(parent: &mut Channel) -> Result<()> {
         ensure!(is_eio(file.sync_data()) && is_eio(file.sync_all()), "a sync passed");
         ensure!(is_eio(file.write_at(b"x", 9000)) && is_eio(file.write(b"x")), "a write passed");
     }
+    // SAFETY: the first takes only integers, and the second a request that is never freed.
+    unsafe {
+        let failed = |result: i64| result == -1 && is_eio::<()>(Err(io::Error::last_os_error()));
+        ensure!(failed(libc::syscall(libc::SYS_fsync, file.as_raw_fd())), "a raw sync passed");
+        let request = Box::leak(Box::new(std::mem::zeroed::<libc::aiocb>()));
+        request.aio_fildes = file.as_raw_fd();
+        ensure!(failed(libc::aio_fsync(libc::O_SYNC, request).into()), "aio_fsync passed");
+    }
     let sync = ["if=/dev/null", "conv=fsync,notrunc", "status=none"];
     let output = Command::new("dd").args(sync).stdout(file).output()?;
     ensure!(String::from_utf8(output.stderr)?.contains("fsync"), "a child's sync passed");
@@ -110,7 +122,7 @@ fn loser(parent: &mut Channel) -> Result<()> {
 fn a_lost_write_fails_every_sync(case: Case) -> Result<()> {
     let mut recorder = Recorder::start(ext4_on_disk())?;
     let mut rig = Rig::serve(recorder.mount()?)?;
-    let mut child = start(&rig, loser, true)?;
+    let mut child = start(&rig, failing_writer, true)?;
     child.send(&case)?;
     meanwhile(&mut child, || {
         // A failed journal commit would shut the file system down, so leave it nothing to commit.
@@ -128,6 +140,46 @@ fn a_lost_write_fails_every_sync(case: Case) -> Result<()> {
         if case == Case::DaemonDies { rig.daemon.kill() } else { Ok(()) }
     })?;
     child.finish()
+}
+
+fn slow_writer(parent: &mut Channel) -> Result<()> {
+    enter(parent)?;
+    let file = create(0)?;
+    read_a_little(&file)?;
+    ensure!(has_moved(&file));
+    pause(parent)?;
+    Ok(file.write_all_at(&[SLOW_BYTE; 4096], 0)?)
+}
+
+fn outsider() -> bool {
+    false
+}
+
+fn client() -> bool {
+    true
+}
+
+/// The next writer is an outsider, or a client that had the file open all along.
+fn a_killed_programs_write_never_lands_late(is_client: bool) -> Result<()> {
+    let mut recorder = Recorder::start(ext4_on_disk())?;
+    let rig = Rig::serve(recorder.mount()?)?;
+    let (mut child, path) = (start(&rig, slow_writer, true)?, rig.volume.path("preloaded/f"));
+    let client = meanwhile(&mut child, || {
+        let by = patience(Duration::from_millis(500));
+        recorder.inject(Fault::DelayWrites { marker: SLOW_BYTE, by })?;
+        is_client.then(|| rig.direct(&path)).transpose()
+    })?;
+    eventually("the write is under way", || Ok(recorder.progress()?.delayed > 0))?;
+    child.signal(Signal::KILL)?;
+    ensure!(child.finish().is_err(), "the write ended before the kill");
+    if let Some(file) = client {
+        file.write_all_at(&[2; 4096], 0).and_then(|()| file.sync_data())?;
+    } else {
+        let file = File::options().write(true).open(&path)?;
+        file.write_all_at(&[2; 4096], 0).and_then(|()| file.sync_data())?;
+    }
+    eventually("the slow write has ended", || Ok(recorder.progress()?.delayed == 0))?;
+    same(&stored(&path)?[..4096], &[2; 4096])
 }
 
 fn writer(parent: &mut Channel) -> Result<()> {

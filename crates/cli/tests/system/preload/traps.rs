@@ -48,6 +48,7 @@ scenarios![
     taking_our_numbers,
     a_full_descriptor_table,
     locks_survive,
+    a_record_lock_keeps_a_file_local,
     fortified_calls_and_stdio,
     other_ways_to_the_bytes,
     io_uring_after_a_move,
@@ -250,6 +251,31 @@ fn locks_survive() -> Result<()> {
     Ok(())
 }
 
+/// Whether the lock comes before the move or after, and whoever holds it.
+fn a_record_lock_keeps_a_file_local() -> Result<()> {
+    let lockf = |file: &File, command| unsafe { libc::lockf(file.as_raw_fd(), command, 0) };
+    let stays_local = |file: &File| {
+        (0..300).try_for_each(|_| file.write_all_at(b"x", 5))?;
+        ensure!(!has_moved(file), "a locked file moved");
+        Ok(())
+    };
+    fs::write("early", bytes(1, SIZE))?;
+    for (name, file) in [("early", open("early")?), ("late", moved("late")?)] {
+        ensure!(lockf(&file, libc::F_TLOCK) == 0);
+        stays_local(&file)?;
+        let child = sys::fork(|| {
+            let other = open(name)?;
+            stays_local(&other)?;
+            ensure!(lockf(&other, libc::F_TLOCK) == -1, "two processes hold the lock");
+            Ok(())
+        })?;
+        ensure!(sys::succeeded(child)?, "{name}");
+        drop(file);
+        warm(&open(name)?).context("once the lock has gone")?;
+    }
+    Ok(())
+}
+
 unsafe extern "C" {
     fn __open64_2(path: *const libc::c_char, flags: c_int) -> c_int;
     fn __read_chk(fd: c_int, buf: *mut c_void, len: usize, room: usize) -> isize;
@@ -259,6 +285,8 @@ unsafe extern "C" {
 }
 
 fn fortified_calls_and_stdio() -> Result<()> {
+    let mut name = *b"XXXXXX\0";
+    warm(&unsafe { File::from_raw_fd(libc::mkstemp(name.as_mut_ptr().cast())) })?;
     fs::write("f", bytes(1, SIZE))?;
     let file = unsafe { File::from_raw_fd(__open64_2(c"f".as_ptr(), libc::O_RDWR)) };
     let (fd, mut got) = (file.as_raw_fd(), [0_u8; 40]);
@@ -357,7 +385,7 @@ fn two_appenders() -> Result<()> {
     Ok(())
 }
 
-/// No record is lost or overwritten, though the file keeps changing hands.
+/// No record is lost or overwritten, though the file keeps being attached and detached.
 fn threads_share_the_position() -> Result<()> {
     const EACH: u32 = 3000;
     let file = &moved("f")?;
