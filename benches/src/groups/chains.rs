@@ -364,7 +364,7 @@ fn per_node(engine: &impl Engine) -> Result<f64> {
         let request = get.request();
         let input = chain.start(request.first, request.input.len()).context("a valid request")?;
         input.copy_from_slice(request.input);
-        let read = |into: &mut [u8], at: u64| {
+        let read = |_, into: &mut [u8], at: u64| {
             into.copy_from_slice(&bytes[at as usize..][..into.len()]);
             Ok(into.len())
         };

@@ -24,6 +24,8 @@ typedef unsigned long long __u64;
 #define BYWAY_MAX_READS 16       /* in one hop */
 #define BYWAY_DATA_BYTES 65536   /* in one hop, over all its reads */
 #define BYWAY_SCRATCH_BYTES 4096
+#define BYWAY_RESULT_BYTES 65536
+#define BYWAY_MAX_FILES 64
 
 struct byway_read {
 	__u64 offset; /* in the file; neither field needs any alignment */
@@ -41,7 +43,13 @@ struct byway_chain {
 	__u32 done;
 	__u32 result_len;
 	__u32 next_count;
-	__u32 reserved[9]; /* aligns scratch and data to cache lines */
+
+	__u32 file_count; /* the files that the caller gave; set before each call */
+
+	/* byway_read_file and byway_append set these. */
+	__u8 next_file[BYWAY_MAX_READS];
+	__u32 append_count, append_offset, append_len;
+	__u32 reserved; /* aligns scratch and data to cache lines */
 
 	__u32 got[BYWAY_MAX_READS]; /* each read's length, which is short at the end of the file */
 	struct byway_read next[BYWAY_MAX_READS];
@@ -55,7 +63,7 @@ struct byway_chain {
 
 #define BYWAY_INLINE static inline __attribute__((always_inline, unused))
 
-/* Adds a read to the next hop. Returns 0. One too many ends the chain with an error. */
+/* Adds a read of file 0 to the next hop. Returns 0. One too many ends the chain with an error. */
 BYWAY_INLINE int byway_read(struct byway_chain *chain, __u64 offset, __u64 len)
 {
 	struct byway_read *read = &chain->next[chain->next_count++ % BYWAY_MAX_READS];
@@ -65,7 +73,28 @@ BYWAY_INLINE int byway_read(struct byway_chain *chain, __u64 offset, __u64 len)
 	return 0;
 }
 
-/* Ends the chain, with the first len bytes of scratch as its result. Returns 0. */
+/* The same for any of the chain's files. A number that it lacks ends the chain with an error. */
+BYWAY_INLINE int byway_read_file(struct byway_chain *chain, __u64 file, __u64 offset, __u64 len)
+{
+	chain->next_file[chain->next_count % BYWAY_MAX_READS] =
+		(__u8)(file < BYWAY_MAX_FILES ? file : BYWAY_MAX_FILES);
+	return byway_read(chain, offset, len);
+}
+
+/* Adds bytes of scratch or data to the result, as they are when this call of your function returns.
+ * Each hop may do that once. Returns 0. */
+BYWAY_INLINE int byway_append(struct byway_chain *chain, const void *from, __u64 len)
+{
+	__u64 offset = (__u64)from - (__u64)chain;
+
+	chain->append_count++;
+	chain->append_offset = (offset | len) >> 32 ? 0 : (__u32)offset;
+	chain->append_len = (__u32)len;
+	return 0;
+}
+
+/* Ends the chain. Its result is what was appended, and then the first len bytes of scratch.
+ * Returns 0. */
 BYWAY_INLINE int byway_done(struct byway_chain *chain, __u32 len)
 {
 	chain->done = 1;

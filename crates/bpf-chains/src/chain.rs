@@ -12,8 +12,12 @@ use crate::{Arena, Engine, Fault, FaultKind, Interface, Program};
 pub const MAX_READS: usize = 16;
 /// The most bytes in one hop, over all its reads.
 pub const MAX_READ_BYTES: usize = 64 << 10;
-/// The size of the scratch page, which bounds a chain's input and its result.
+/// The size of the scratch page, which bounds a chain's input.
 pub const SCRATCH_BYTES: usize = 4096;
+/// The longest result.
+pub const MAX_RESULT_BYTES: usize = 64 << 10;
+/// The most files that one chain is given.
+pub const MAX_FILES: usize = 64;
 /// The most calls of the program in one chain.
 pub const MAX_HOPS: u32 = 1 << 16;
 /// The fuel for each call.
@@ -37,14 +41,20 @@ struct Context {
     done: u32,
     result_len: u32,
     next_count: u32,
-    reserved: [u32; 9],
+    file_count: u32,
+    next_file: [u8; MAX_READS],
+    append_count: u32,
+    /// From the start of the context.
+    append_offset: u32,
+    append_len: u32,
+    reserved: u32,
     got: [u32; MAX_READS],
     next: [Read; MAX_READS],
     scratch: [u8; SCRATCH_BYTES],
     data: [u8; MAX_READ_BYTES],
 }
 
-/// A range of the chain's file.
+/// A range of a file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Read {
@@ -98,6 +108,9 @@ pub struct Chain {
     arena: Arena,
     /// The checked copy of what the program asked for.
     reads: [Read; MAX_READS],
+    /// The file of each read, which is below `file_count`.
+    files: [u8; MAX_READS],
+    file_count: usize,
     /// Where each read starts in the context's data, and where the last ends.
     starts: [u32; MAX_READS + 1],
     count: usize,
@@ -106,6 +119,8 @@ pub struct Chain {
     data_len: u32,
     input_len: usize,
     result_len: usize,
+    /// The result so far, if the program has appended to it.
+    appended: Vec<u8>,
     hops: u32,
     fuel_used: u32,
 }
@@ -121,12 +136,15 @@ impl Chain {
         Self {
             arena: Arena::new(program),
             reads: Default::default(),
+            files: Default::default(),
+            file_count: 1,
             starts: Default::default(),
             count: 0,
             data_end: 0,
             data_len: 0,
             input_len: 0,
             result_len: 0,
+            appended: Vec::new(),
             hops: 0,
             fuel_used: 0,
         }
@@ -158,9 +176,22 @@ impl Chain {
     /// for what [`Chain::accepts`] does not. A first read of no bytes is left out.
     #[inline]
     pub fn start(&mut self, first: Read, input_len: usize) -> Option<&mut [u8]> {
-        if !Self::accepts(first, input_len) {
+        self.start_across(1, first, input_len)
+    }
+
+    /// Like [`Chain::start`], with 1 to [`MAX_FILES`] files. The first read is of file 0.
+    #[inline]
+    pub fn start_across(
+        &mut self,
+        files: usize,
+        first: Read,
+        input_len: usize,
+    ) -> Option<&mut [u8]> {
+        if !Self::accepts(first, input_len) || !(1..=MAX_FILES).contains(&files) {
             return None;
         }
+        (self.file_count, self.files[0]) = (files, 0);
+        self.appended.clear();
         self.arena.reset(offset_of!(Context, scratch) + self.input_len);
         (self.reads[0], self.starts[1]) = (first, first.len as u32);
         (self.count, self.input_len) = (usize::from(first.len > 0), input_len);
@@ -183,6 +214,12 @@ impl Chain {
     #[inline]
     pub fn reads(&self) -> &[Read] {
         &self.reads[..self.count]
+    }
+
+    /// The number of the file that a read is of.
+    #[inline(always)]
+    pub fn file(&self, read: usize) -> usize {
+        self.files[read].into()
     }
 
     /// Where a read's bytes go.
@@ -209,6 +246,8 @@ impl Chain {
         (state.hop, state.input_len) = (self.hops, self.input_len as u32);
         (state.count, state.data_len) = (self.count as u32, std::mem::take(&mut self.data_len));
         (state.done, state.result_len, state.next_count) = (0, 0, 0);
+        (state.file_count, state.next_file) = (self.file_count as u32, [0; MAX_READS]);
+        state.append_count = 0;
         self.hops += 1;
         self.fuel_used = FUEL_PER_HOP;
         let exit = engine.run(&mut self.arena, FUEL_PER_HOP)?;
@@ -218,6 +257,11 @@ impl Chain {
         }
 
         let fault = |kind: FaultKind| Err(kind.at(exit.instruction).into());
+        if (context(&mut self.arena).append_count != 0 || !self.appended.is_empty())
+            && let Err(kind) = self.append()
+        {
+            return fault(kind);
+        }
         let state = context(&mut self.arena);
         if state.done != 0 {
             if state.result_len as usize > SCRATCH_BYTES {
@@ -235,27 +279,55 @@ impl Chain {
         for (index, &read) in next.iter().enumerate() {
             if !fits(read, self.starts[index]) {
                 return fault(FaultKind::Reads);
+            } else if usize::from(state.next_file[index]) >= self.file_count {
+                return fault(FaultKind::File);
             }
             self.reads[index] = read;
             self.starts[index + 1] = self.starts[index] + read.len as u32;
         }
-        self.count = next.len();
+        (self.count, self.files) = (next.len(), state.next_file);
         self.zero_stale_data();
         Ok(Step::Read)
     }
 
-    /// Runs a started chain to its end. `read_at` reads as `pread` does.
+    /// Adds to the result what the last call appended, and if that call finished, its scratch.
+    #[inline(never)]
+    fn append(&mut self) -> Result<(), FaultKind> {
+        let state = &*context(&mut self.arena);
+        let (offset, len) = (state.append_offset as usize, state.append_len as usize);
+        let part = match state.append_count {
+            0 => Some(&[][..]),
+            1 if offset >= offset_of!(Context, scratch) => {
+                state.as_bytes().get(offset..offset + len)
+            }
+            _ => None,
+        };
+        let last_len = if state.done == 0 { 0 } else { state.result_len as usize };
+        let last = state.scratch.get(..last_len).ok_or(FaultKind::Result)?;
+        for part in [part.ok_or(FaultKind::Append)?, last] {
+            let room = MAX_RESULT_BYTES - self.appended.len();
+            if part.len() > room {
+                return Err(FaultKind::Result);
+            }
+            self.appended.reserve_exact(room);
+            self.appended.extend_from_slice(part);
+            self.fuel_used += part.len() as u32 / 8;
+        }
+        Ok(())
+    }
+
+    /// Runs a started chain to its end. `read_at` reads the file with that number as `pread` does.
     pub fn finish(
         &mut self,
         engine: &(impl Engine + ?Sized),
-        mut read_at: impl FnMut(&mut [u8], u64) -> io::Result<usize>,
+        mut read_at: impl FnMut(usize, &mut [u8], u64) -> io::Result<usize>,
     ) -> io::Result<Result<&[u8], Failure>> {
         loop {
             for read in 0..self.count {
-                let (offset, mut len) = (self.reads[read].offset, 0);
+                let (file, offset, mut len) = (self.file(read), self.reads[read].offset, 0);
                 let buffer = self.buffer(read);
                 while len < buffer.len() {
-                    match read_at(&mut buffer[len..], offset + len as u64) {
+                    match read_at(file, &mut buffer[len..], offset + len as u64) {
                         Ok(0) => break,
                         Ok(more) => len += more,
                         Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -275,6 +347,9 @@ impl Chain {
     /// The result of a chain that is done.
     #[inline]
     pub fn result(&self) -> &[u8] {
+        if !self.appended.is_empty() {
+            return &self.appended;
+        }
         &self.arena.context()[offset_of!(Context, scratch)..][..self.result_len]
     }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::chain::{MAX_HOPS, MAX_READ_BYTES, MAX_READS, SCRATCH_BYTES};
+use crate::chain::{MAX_HOPS, MAX_READ_BYTES, MAX_READS, MAX_RESULT_BYTES, SCRATCH_BYTES};
 use crate::layout::FRAME_BYTES;
 use crate::{Arena, Program};
 
@@ -58,7 +58,7 @@ pub enum FaultKind {
     Hops,
     /// One hop asked for too many reads or bytes, or for an offset that no file has.
     Reads,
-    /// The result is longer than the scratch page.
+    /// The result is longer than [`MAX_RESULT_BYTES`], or its last part than the scratch page.
     Result,
     /// The program neither finished nor asked for a read.
     Stalled,
@@ -68,6 +68,10 @@ pub enum FaultKind {
     Stack,
     /// The program called `abort`, panicked, or reached code that it had marked unreachable.
     Abort,
+    /// A read of a file that the chain was not given.
+    File,
+    /// A second append in one call, or one of bytes outside the scratch page and the data.
+    Append,
 }
 
 impl FaultKind {
@@ -93,7 +97,10 @@ impl fmt::Display for FaultKind {
                 "asks for more than {MAX_READS} reads or {MAX_READ_BYTES} bytes in one hop, \
                  or for an offset past 2^63"
             ),
-            Self::Result => write!(f, "returns more than {SCRATCH_BYTES} bytes"),
+            Self::Result => write!(
+                f,
+                "returns more than {SCRATCH_BYTES} bytes of scratch, or {MAX_RESULT_BYTES} in all"
+            ),
             Self::Stalled => write!(f, "returns without finishing or asking for a read"),
             Self::Kernel => write!(f, "could not be run by the kernel"),
             Self::Stack => write!(
@@ -101,6 +108,8 @@ impl fmt::Display for FaultKind {
                 "overruns its function's stack frame of {FRAME_BYTES} bytes; make large arrays static"
             ),
             Self::Abort => write!(f, "aborts, panics or reaches code marked unreachable"),
+            Self::File => write!(f, "reads a file that the chain was not given"),
+            Self::Append => write!(f, "appends twice in one hop, or from outside scratch and data"),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use crate::chain::{Chain, Failure, INTERFACE, MAX_READ_BYTES, Read, SCRATCH_BYTES};
+use crate::chain::{Chain, Failure, INTERFACE, MAX_FILES, MAX_READ_BYTES, Read, SCRATCH_BYTES};
 use crate::{Engine, Fault, Image, Invalid, Linked, Program, SourceLine};
 
 /// A linked and validated storage function. Clones are cheap, and serve any file and thread.
@@ -210,6 +210,15 @@ impl Request<'_> {
         )))
     }
 
+    /// Refuses more files than a chain can have.
+    #[inline]
+    pub fn check_files(files: usize) -> io::Result<()> {
+        if (1..=MAX_FILES).contains(&files) {
+            return Ok(());
+        }
+        Err(invalid(format!("a chain takes 1 to {MAX_FILES} files, not {files}")))
+    }
+
     /// The error for a result of `len` bytes that the caller left no room for.
     pub fn no_room(len: usize) -> io::Error {
         invalid(format!("the chain's result has {len} bytes, which is more than its buffer"))
@@ -219,16 +228,26 @@ impl Request<'_> {
     pub fn run_with(
         self,
         output: &mut [u8],
-        read_at: impl FnMut(&mut [u8], u64) -> io::Result<usize>,
+        mut read_at: impl FnMut(&mut [u8], u64) -> io::Result<usize>,
     ) -> io::Result<usize> {
-        self.check()?;
+        self.run_across(1, output, |_, buffer, offset| read_at(buffer, offset))
+    }
+
+    /// Like [`Request::run_with`], on so many files. `read_at` is first told which to read.
+    pub fn run_across(
+        self,
+        files: usize,
+        output: &mut [u8],
+        read_at: impl FnMut(usize, &mut [u8], u64) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        self.check().and(Self::check_files(files))?;
         let function = self.function;
         let engine = function.engine()?;
         let pool = || function.0.pool.lock().unwrap_or_else(PoisonError::into_inner);
         let chain = pool().pop();
         let mut chain = chain.unwrap_or_else(|| Chain::new(function.program()));
-        let input = chain.start(self.first, self.input.len()).expect("the request was checked");
-        input.copy_from_slice(self.input);
+        let input = chain.start_across(files, self.first, self.input.len());
+        input.expect("the request was checked").copy_from_slice(self.input);
         let outcome = chain.finish(engine, read_at).and_then(|outcome| {
             let result = outcome.map_err(|failure| function.explain(failure))?;
             let output = output.get_mut(..result.len());

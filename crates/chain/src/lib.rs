@@ -22,6 +22,8 @@
 
 mod entry;
 
+use core::ops::Range;
+
 #[doc(hidden)]
 pub use entry::{Context, run};
 
@@ -29,8 +31,12 @@ pub use entry::{Context, run};
 pub const MAX_READS: usize = 16;
 /// The most bytes in one hop, over all its reads.
 pub const MAX_READ_BYTES: usize = 64 << 10;
-/// The size of the scratch page, which bounds a chain's input and its result.
+/// The size of the scratch page, which bounds a chain's input.
 pub const SCRATCH_BYTES: usize = 4096;
+/// The longest result.
+pub const MAX_RESULT_BYTES: usize = 64 << 10;
+/// The most files that one chain is given.
+pub const MAX_FILES: usize = 64;
 
 /// The fields of `struct byway_chain` that come before `scratch`.
 #[repr(C)]
@@ -42,7 +48,12 @@ struct Control {
     done: u32,
     result_len: u32,
     next_count: u32,
-    reserved: [u32; 9],
+    file_count: u32,
+    next_file: [u8; MAX_READS],
+    append_count: u32,
+    append_offset: u32,
+    append_len: u32,
+    reserved: u32,
     got: [u32; MAX_READS],
     /// Each read's offset and length.
     next: [[u64; 2]; MAX_READS],
@@ -87,14 +98,47 @@ impl<'a> Chain<'a> {
         self.control.data_len as usize
     }
 
-    /// Adds a read to the next hop. One more than [`MAX_READS`] fails the chain.
+    /// The number of files that the caller gave.
+    #[inline]
+    pub fn files(&self) -> usize {
+        self.control.file_count as usize
+    }
+
+    /// Adds a read of file 0 to the next hop. One more than [`MAX_READS`] fails the chain.
     #[inline]
     pub fn read(&mut self, offset: u64, len: usize) {
         self.control.next[self.control.next_count as usize % MAX_READS] = [offset, len as u64];
         self.control.next_count += 1;
     }
 
-    /// Ends the chain, with the first `len` bytes of `scratch` as its result.
+    /// Like [`Chain::read`], of any file. A number that the chain lacks fails it.
+    #[inline]
+    pub fn read_file(&mut self, file: usize, offset: u64, len: usize) {
+        let index = self.control.next_count as usize % MAX_READS;
+        self.control.next_file[index] = file.min(MAX_FILES) as u8;
+        self.read(offset, len);
+    }
+
+    /// Adds a range of [`Chain::data`] to the result. A hop may append once.
+    #[inline]
+    pub fn append_data(&mut self, range: Range<usize>) {
+        self.append(SCRATCH_BYTES + range.start, self.data[range].len());
+    }
+
+    /// Adds a range of `scratch`, as it is when the hop ends, to the result. A hop may append once.
+    #[inline]
+    pub fn append_scratch(&mut self, range: Range<usize>) {
+        self.append(range.start, self.scratch[range].len());
+    }
+
+    #[inline]
+    fn append(&mut self, from_scratch: usize, len: usize) {
+        self.control.append_count += 1;
+        self.control.append_offset = (size_of::<Control>() + from_scratch) as u32;
+        self.control.append_len = len as u32;
+    }
+
+    /// Ends the chain. Its result is what was appended, and then the first `len` bytes of `scratch`.
     #[inline]
     pub fn done(&mut self, len: usize) {
         self.control.done = 1;

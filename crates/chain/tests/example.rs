@@ -10,18 +10,65 @@ fn main() -> std::process::ExitCode {
 mod function {
     use std::os::unix::fs::FileExt;
     use std::process::Command;
+    use std::sync::Arc;
 
-    use byway_bpf_chains::{Function, RunChain, chain};
+    use byway_bpf_chains::{Arena, Engine, Exit, Fault, Function, Image, Program, RunChain, chain};
 
     use crate::runner::{Outcome, Skip, tests};
 
-    tests![the_context_has_the_size_that_the_host_expects, the_example_finds_lines];
+    tests![
+        the_context_has_the_size_that_the_host_expects,
+        the_host_understands_files_and_appends,
+        the_example_finds_lines,
+    ];
 
     fn the_context_has_the_size_that_the_host_expects() -> Outcome {
         assert_eq!(size_of::<byway_chain::Context>(), chain::INTERFACE.context_bytes);
         assert_eq!(byway_chain::MAX_READS, chain::MAX_READS);
         assert_eq!(byway_chain::MAX_READ_BYTES, chain::MAX_READ_BYTES);
         assert_eq!(byway_chain::SCRATCH_BYTES, chain::SCRATCH_BYTES);
+        assert_eq!(byway_chain::MAX_RESULT_BYTES, chain::MAX_RESULT_BYTES);
+        assert_eq!(byway_chain::MAX_FILES, chain::MAX_FILES);
+        Ok(())
+    }
+
+    /// Runs a function natively, on the context of the host's chain.
+    struct Native(Arc<Program>, fn(&mut byway_chain::Chain) -> Result<(), i32>);
+
+    impl Engine for Native {
+        fn program(&self) -> &Arc<Program> {
+            &self.0
+        }
+
+        #[allow(unsafe_code, reason = "stands in for the entry point")]
+        fn run(&self, arena: &mut Arena, fuel: u32) -> Result<Exit, Fault> {
+            // SAFETY: the context is borrowed, has the same size, and is aligned to a cache line.
+            let value =
+                unsafe { byway_chain::run(arena.context_mut().as_mut_ptr().cast(), self.1) };
+            Ok(Exit { value: value as u64, instruction: 0, fuel })
+        }
+    }
+
+    fn the_host_understands_files_and_appends() -> Outcome {
+        let image = Image { code: vec![0x95], sections: vec![] };
+        let engine = Native(Program::validate(&image, chain::INTERFACE).unwrap(), |chain| {
+            if chain.hop() == 0 {
+                chain.append_scratch(1..3);
+                chain.read_file(chain.files() - 1, 0, 2);
+                chain.read(0, 2);
+            } else {
+                chain.append_data(1..3);
+                chain.done(1);
+            }
+            Ok(())
+        });
+        let mut chain = chain::Chain::new(engine.program());
+        chain.start_across(3, chain::Read::default(), 3).unwrap().copy_from_slice(b"abc");
+        let result = chain.finish(&engine, |file, buffer, _| {
+            buffer.fill(b'0' + file as u8);
+            Ok(buffer.len())
+        });
+        assert_eq!(result.unwrap(), Ok(&b"bc20a"[..]));
         Ok(())
     }
 

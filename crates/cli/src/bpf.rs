@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
-use byway_bpf_chains::chain::SCRATCH_BYTES;
+use byway_bpf_chains::chain::MAX_RESULT_BYTES;
 use byway_bpf_chains::{Compiled, Function, HEADER};
 
 use crate::size;
@@ -16,7 +16,7 @@ pub enum Args {
     Header,
     /// Link, validate and compile an object
     Check(Object),
-    /// Run an object's function on a file, and print its result
+    /// Run an object's function on files, and print its result
     Run(Run),
 }
 
@@ -41,8 +41,9 @@ enum Engine {
 pub struct Run {
     #[command(flatten)]
     object: Object,
-    /// The file to read
-    file: PathBuf,
+    /// The files to read, numbered from 0. The first read is of file 0
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
     /// Where the first read starts
     #[arg(long, default_value = "0", value_parser = size::parse::<u64>)]
     offset: u64,
@@ -104,8 +105,9 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn run_once(args: &Run) -> Result<()> {
-    let (function, path) = (args.object.link()?, &args.file);
-    let file = std::fs::File::open(path).with_context(|| format!("cannot open {path:?}"))?;
+    let function = args.object.link()?;
+    let open = |path| std::fs::File::open(path).with_context(|| format!("cannot open {path:?}"));
+    let files = args.files.iter().map(open).collect::<Result<Vec<_>>>()?;
     let input = match &args.input_hex {
         Some(text) => {
             hex::decode(text.split_whitespace().collect::<String>().trim_start_matches("0x"))
@@ -113,15 +115,16 @@ fn run_once(args: &Run) -> Result<()> {
         }
         None => args.input.iter().flat_map(|number| number.to_le_bytes()).collect(),
     };
-    let mut result = [0; SCRATCH_BYTES];
-    let len =
-        function.request(args.offset, args.len, &input).run_with(&mut result, |into, at| {
-            let got = file.read_at(into, at)?;
-            if args.trace {
-                writeln!(io::stderr(), "read {} bytes at {at}: got {got}", into.len())?;
-            }
-            Ok(got)
-        })?;
+    let mut result = vec![0; MAX_RESULT_BYTES];
+    let request = function.request(args.offset, args.len, &input);
+    let len = request.run_across(files.len(), &mut result, |file, into, at| {
+        let got = files[file].read_at(into, at)?;
+        if args.trace {
+            let of = if files.len() > 1 { format!(" of file {file}") } else { String::new() };
+            writeln!(io::stderr(), "read {} bytes at {at}{of}: got {got}", into.len())?;
+        }
+        Ok(got)
+    })?;
     match args.output {
         Output::Hex => say!("{}", hex::encode(&result[..len]))?,
         Output::U64 => {

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::io;
 
-use byway_bpf_chains::chain::{self, SCRATCH_BYTES};
+use byway_bpf_chains::chain::{self, MAX_RESULT_BYTES};
 use byway_bpf_chains::{Function, Request};
-use byway_nvme::chain::{self as wire, INLINE_BYTES};
+use byway_nvme::chain::{self as wire, FILE_BYTES, INLINE_BYTES};
 use byway_nvme::memory::View;
 use byway_nvme::spec::{Command, Completion, Status};
 use byway_nvme::vendor::Handle;
@@ -61,22 +61,37 @@ fn send(driver: &mut Driver, id: u32, image: &[u8]) -> io::Result<()> {
     })
 }
 
-/// The command for a checked request, which puts its result in `buffer`. That must also have room
-/// for the input.
+/// The least buffer that carries a request and so many other files to the device.
 #[inline]
-pub fn command(file: Handle, request: Request<'_>, buffer: View<'_>, room: usize) -> Command {
+pub fn request_bytes(request: Request<'_>, others: usize) -> usize {
+    others * FILE_BYTES + request.input.len()
+}
+
+/// The command for a checked request on `file` and `others`, which puts its result in `buffer`.
+/// That must have at least [`request_bytes`].
+#[inline]
+pub fn command(
+    (file, others): (Handle, &[Handle]),
+    request: Request<'_>,
+    buffer: View<'_>,
+    room: usize,
+) -> Command {
+    for (index, other) in others.iter().enumerate() {
+        buffer.slice(index * FILE_BYTES, FILE_BYTES).copy_from(&wire::encode_file(*other));
+    }
     let (input, mut inline) = (request.input, [0; INLINE_BYTES]);
     match inline.get_mut(..input.len()) {
         Some(inline) => inline.copy_from_slice(input),
-        None => buffer.copy_from(input),
+        None => buffer.slice(others.len() * FILE_BYTES, input.len()).copy_from(input),
     }
     let run = wire::Run {
         file,
+        others: others.len() as u8,
         function: request.function.id(),
         offset: request.first.offset,
         len: request.first.len as u32,
         input_len: input.len() as u16,
-        room: room.min(SCRATCH_BYTES) as u16,
+        room: room.min(MAX_RESULT_BYTES) as u32,
         inline,
     };
     run.encode().with_buffer(buffer.as_ptr().addr() as u64, buffer.len() as u32)

@@ -112,6 +112,12 @@ impl<'g> DataPointer<'g> {
     /// Fills `bytes` from the start of the buffer.
     #[inline]
     pub fn copy_to(mut self, bytes: &mut [u8]) -> Result<(), Failure> {
+        self.copy_next(bytes)
+    }
+
+    /// Fills `bytes` from what is left of the buffer.
+    #[inline]
+    pub fn copy_next(&mut self, bytes: &mut [u8]) -> Result<(), Failure> {
         self.visit(bytes.len(), |done, from| {
             from.view.copy_to(&mut bytes[done..][..from.view.len()])
         })

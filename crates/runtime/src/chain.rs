@@ -24,7 +24,7 @@
 //! # std::io::Result::Ok(())
 //! ```
 
-pub use byway_bpf_chains::chain::{Failure, Read, SCRATCH_BYTES};
+pub use byway_bpf_chains::chain::{Failure, MAX_FILES, MAX_RESULT_BYTES, Read, SCRATCH_BYTES};
 pub use byway_bpf_chains::programs::{filter, kv, runs};
 pub use byway_bpf_chains::{
     ChainError, Fault, FaultKind, Function, HEADER, Request, RunChain, SourceLine,

@@ -1,7 +1,7 @@
 /* Finds a row by its rowid in a table of an SQLite file, and returns its record.
  *
- * The input is a struct cursor, and the first read the range that it names. The result is another,
- * followed by as much of the record as fits. The caller passes it in again for the rest.
+ * The input is a struct cursor, and the first read the range that it names. The result is as much
+ * of the record as fits, and then another cursor. The caller passes that in again for the rest.
  *
  * The format is in https://www.sqlite.org/fileformat2.html, sections 1.6 and 1.7.
  */
@@ -37,7 +37,7 @@ struct cursor {
 	__u32 returned;      /* the bytes of the record in this result */
 };
 
-#define ROOM (BYWAY_SCRATCH_BYTES - sizeof(struct cursor))
+#define ROOM (BYWAY_RESULT_BYTES - sizeof(struct cursor))
 
 BYWAY_INLINE __u64 min(__u64 a, __u64 b)
 {
@@ -77,7 +77,7 @@ BYWAY_INLINE __u64 page_offset(const struct cursor *cursor, __u32 page)
 BYWAY_INLINE int finish(struct byway_chain *chain, struct cursor *cursor, enum state state)
 {
 	cursor->state = state;
-	return byway_done(chain, sizeof(*cursor) + cursor->returned);
+	return byway_done(chain, sizeof(*cursor));
 }
 
 /* Adds to the result what fits of the record's bytes in this page, which start at `from` in the
@@ -88,7 +88,7 @@ BYWAY_INLINE int copy_payload(struct byway_chain *chain, struct cursor *cursor, 
 
 	if (from + len > chain->data_len)
 		return DAMAGED;
-	memcpy(chain->scratch + sizeof(*cursor) + cursor->returned, chain->data + from, len);
+	byway_append(chain, chain->data + from, len);
 	cursor->returned += len;
 	cursor->remaining -= len;
 	cursor->in_page -= len;

@@ -1,7 +1,7 @@
 //! Looks rows up by rowid in an ordinary SQLite file, with a chain and without SQLite.
 //!
 //! The function in `program/sqlite_row.c` walks a table's b-tree and the row's overflow pages. A
-//! record of up to 4,040 bytes takes one command, and a longer one another for each 4,040 more.
+//! record of up to 65,480 bytes takes one command, and a longer one another for each 65,480 more.
 //!
 //! A chain takes no locks, so nothing may write the database meanwhile.
 //!
@@ -25,7 +25,7 @@ pub use record::{Record, Value};
 pub use table::Table;
 
 /// The buffer that each slot of a queue needs for [`Table::get_many`].
-pub const BUFFER_BYTES: usize = byway::chain::SCRATCH_BYTES;
+pub const BUFFER_BYTES: usize = byway::chain::MAX_RESULT_BYTES;
 
 fn invalid(message: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, message.into())

@@ -1,5 +1,6 @@
 //! The caller's half of `sqlite_row.c`: one lookup, which can take several chains.
 
+use std::cell::RefCell;
 use std::io;
 use std::sync::LazyLock;
 
@@ -91,7 +92,7 @@ impl Lookup {
     ) -> io::Result<Option<Outcome<'a>>> {
         let len =
             len.map_err(|error| error.downcast::<ChainError>().err().unwrap_or_else(damaged))?;
-        let (cursor, bytes) = Cursor::read_from_prefix(&buffer[..len]).map_err(|_| damaged())?;
+        let (bytes, cursor) = Cursor::read_from_suffix(&buffer[..len]).map_err(|_| damaged())?;
         self.cursor = cursor;
         Ok(Some(match self.cursor.state {
             MISSING => Outcome::Missing(Some(self.cursor.next_rowid)),
@@ -111,14 +112,16 @@ impl Lookup {
 
     /// Runs chains until the lookup ends.
     pub fn finish(mut self, file: &impl RunChain) -> io::Result<Outcome<'static>> {
-        let mut buffer = [0; BUFFER_BYTES];
-        loop {
-            let len = file.run_chain(self.request(), &mut buffer);
-            match self.advance(len, &buffer)? {
-                Some(Outcome::Found(record)) => return Ok(Outcome::Found(record.into_owned())),
-                Some(Outcome::Missing(next)) => return Ok(Outcome::Missing(next)),
-                None => {}
+        thread_local!(static BUFFER: RefCell<Vec<u8>> = vec![0; BUFFER_BYTES].into());
+        BUFFER.with_borrow_mut(|buffer| {
+            loop {
+                let len = file.run_chain(self.request(), buffer);
+                match self.advance(len, buffer)? {
+                    Some(Outcome::Found(record)) => return Ok(Outcome::Found(record.into_owned())),
+                    Some(Outcome::Missing(next)) => return Ok(Outcome::Missing(next)),
+                    None => {}
+                }
             }
-        }
+        })
     }
 }

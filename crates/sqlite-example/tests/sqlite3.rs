@@ -57,7 +57,7 @@ mod rows {
              INSERT INTO t(rowid, a, b) SELECT value * value * value, 'é' || value, value << value % 57
                  FROM generate_series(-500, 1500);
              INSERT INTO t(rowid, a, b) VALUES (9223372036854775807, NULL, -0.5), (-9223372036854775808, '', x'');
-             WITH edge(at) AS (VALUES ({page_bytes} - {reserved} - 35), (4040), (2 * 4040),
+             WITH edge(at) AS (VALUES ({page_bytes} - {reserved} - 35), (65480), (2 * 65480),
                                       (2 * ({page_bytes} - {reserved}) - 39))
              INSERT INTO t(rowid, a) SELECT 1000000000000 + row_number() OVER (),
                  CAST(substr((SELECT group_concat(value) FROM generate_series(1, 30000)), 1, at + value) AS BLOB)

@@ -17,6 +17,7 @@ tests![
     what_a_memory_function_wrote_is_gone_in_the_next_chain,
     a_fault_names_its_instruction_and_line,
     no_chain_sees_an_earlier_one,
+    a_result_is_appended_within_its_limits,
     constants_variables_and_calls_work_at_each_level_of_optimisation,
     the_validator_refuses_broken_control_flow,
     machine_code_grows_in_step_with_the_program,
@@ -61,6 +62,39 @@ fn a_fault_names_its_instruction_and_line() -> Outcome {
     Ok(())
 }
 
+fn a_result_is_appended_within_its_limits() -> Outcome {
+    let source = "static __u8 variable[8];
+        BYWAY_CHAIN(append, chain) {
+            __u64 *input = (void *)chain->scratch;
+            if (input[0] == 1) byway_append(chain, chain->data, 1);
+            if (chain->hop == 1) return byway_done(chain, input[3]);
+            byway_append(chain, input[0] == 2 ? variable : chain->data + input[1], input[2]);
+            return byway_read(chain, 0, 1);
+        }";
+    let function = Function::link(&compile(&[], source)?).unwrap();
+    for (input, expected) in [
+        ([0, 1, 2, 1], Ok(b"at\0".to_vec())),
+        ([0, 0, 0, 2], Ok(vec![0, 0])),
+        ([0, 4, 65532, 4], Ok(vec![0; 65536])),
+        ([0, 4, 65532, 5], Err("65536 in all")),
+        ([0, 0, 1, 4097], Err("4096 bytes of scratch")),
+        ([0, 4, 65533, 0], Err("outside scratch and data")),
+        ([0, 4097u64.wrapping_neg(), 1, 0], Err("outside scratch and data")),
+        ([0, 1 << 32, 1, 0], Err("outside scratch and data")),
+        ([0, 0, 1 << 32, 0], Err("outside scratch and data")),
+        ([2, 0, 1, 0], Err("outside scratch and data")),
+        ([1, 0, 1, 0], Err("appends twice")),
+    ] {
+        for (engine, ran) in run_in_each_engine(&function, b"data", &input) {
+            match &expected {
+                Ok(result) => assert!(ran.as_ref() == Ok(result), "{engine}, {input:?}"),
+                Err(words) => assert!(ran.unwrap_err().contains(words), "{engine}, {input:?}"),
+            }
+        }
+    }
+    Ok(())
+}
+
 fn no_chain_sees_an_earlier_one() -> Outcome {
     let source = "static volatile __u64 zero, seven = 7;
         BYWAY_CHAIN(snoop, chain) {
@@ -80,7 +114,7 @@ fn no_chain_sees_an_earlier_one() -> Outcome {
         let mut chain = Chain::new(&program);
         let mut run = |len, input: &[u8], file_len: u64| {
             chain.start(Read { offset: 0, len }, input.len()).unwrap().copy_from_slice(input);
-            let read = |buffer: &mut [u8], offset| {
+            let read = |_, buffer: &mut [u8], offset| {
                 let len = buffer.len().min((file_len - offset) as usize);
                 buffer[..len].fill(0xff);
                 Ok(len)
@@ -101,7 +135,7 @@ fn no_chain_sees_an_earlier_one() -> Outcome {
         chain.buffer(0).fill(1);
         chain.assign(&program);
         chain.start(Read::default(), 0).unwrap();
-        assert_eq!(chain.finish(engine, |_, _| Ok(0)).unwrap(), Ok(&[0; 8][..]));
+        assert_eq!(chain.finish(engine, |_, _, _| Ok(0)).unwrap(), Ok(&[0; 8][..]));
     }
     Ok(())
 }
@@ -198,7 +232,8 @@ fn a_damaged_object_is_refused_or_runs_safely() -> Outcome {
         assert_eq!(Image::decode(&image.encode()).as_ref(), Ok(image));
         let mut chain = Chain::new(function.program());
         chain.start(Read { offset: 0, len: 512 }, 0).unwrap();
-        let read = |buffer: &mut [u8], at| std::os::unix::fs::FileExt::read_at(&file, buffer, at);
+        let read =
+            |_, buffer: &mut [u8], at| std::os::unix::fs::FileExt::read_at(&file, buffer, at);
         assert!(chain.finish(&Interpreter::new(function.program().clone()), read).is_ok());
     });
     Ok(())
@@ -233,7 +268,7 @@ fn what_a_memory_function_wrote_is_gone_in_the_next_chain() -> Outcome {
         let mut chain = Chain::new(&program);
         for byte in [1, 0] {
             chain.start(Read { offset: 0, len: 1 }, 0).unwrap();
-            let result = chain.finish(engine, |mut buffer, _| buffer.write(&[byte]));
+            let result = chain.finish(engine, |_, mut buffer, _| buffer.write(&[byte]));
             assert_eq!(result.unwrap(), Ok(&[byte; 4096][..]));
         }
     }

@@ -78,7 +78,8 @@ pub fn run_in_each_engine(
     let run = |engine: &dyn Engine| {
         let mut chain = Chain::new(program);
         chain.start(first, input.len()).unwrap().copy_from_slice(input);
-        let outcome = chain.finish(engine, |buffer, offset| file.read_at(buffer, offset)).unwrap();
+        let outcome =
+            chain.finish(engine, |_, buffer, offset| file.read_at(buffer, offset)).unwrap();
         outcome.map(Vec::from).map_err(|failure| function.explain(failure).to_string())
     };
     [

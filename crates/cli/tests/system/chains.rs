@@ -1,5 +1,7 @@
 //! Chains through the daemon: every route and medium, wrong programs, and the commands.
 
+mod files;
+
 use std::fs;
 use std::io::{BufWriter, ErrorKind};
 use std::path::{Path, PathBuf};

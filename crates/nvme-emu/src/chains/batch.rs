@@ -91,10 +91,11 @@ impl Chains {
         match task.hop(datapath, translator, &mut member.located, self.waiting.vacant_key()) {
             Ok(Fetched::All) => return Some(task.chain.cost()),
             Ok(Fetched::NotYet) => {}
-            Ok(Fetched::MustRelay(window)) => {
+            Ok(Fetched::MustRelay { file, window }) => {
                 let (poller, client) = (Arc::clone(&self.inbox), Arc::clone(translator.client));
                 let task = member.task.take()?;
-                RelayedHops { task, window, poller, client }.start(&translator.shared.workers);
+                RelayedHops { task, file, window, poller, client }
+                    .start(&translator.shared.workers);
                 datapath.relayed += 1;
                 return None;
             }
@@ -127,11 +128,14 @@ impl Chains {
             } else {
                 counters.add_direct()
             }
-            cost.bytes += task.bytes as usize;
-            match task.window(translator).map(|window| &window.get().file.meter) {
-                Ok(meter) if task.was_relayed => meter.count_relayed(Kind::Read, task.bytes),
-                Ok(meter) => meter.count_direct(poller, Kind::Read, task.bytes),
-                Err(_) => {}
+            for (index, file) in task.files.iter().enumerate() {
+                cost.bytes += file.bytes as usize;
+                match file.window(translator).map(|window| &window.get().file.meter) {
+                    Ok(_) if index > 0 && file.bytes == 0 => {}
+                    Ok(meter) if task.was_relayed => meter.count_relayed(Kind::Read, file.bytes),
+                    Ok(meter) => meter.count_direct(poller, Kind::Read, file.bytes),
+                    Err(_) => {}
+                }
             }
             self.spare.push(task);
         }
@@ -150,15 +154,13 @@ impl Task {
         located: &mut Located<'g>,
         key: usize,
     ) -> Result<Fetched, Failure> {
-        let window = self.window(translator)?;
-        let table = window.get().mapping.table(translator.guard);
         self.copy_located(located);
         let fetched = match self.unstarted {
             0 => self.when_due(),
-            _ => self.fetch(datapath, translator, key, window, table)?,
+            _ => self.fetch(datapath, translator, key)?,
         };
         if matches!(fetched, Fetched::All) && self.step() {
-            self.locate(translator.shared, &table, located);
+            self.locate(translator, located);
         }
         Ok(fetched)
     }

@@ -1,6 +1,6 @@
 //! Runs chains: a read, a call of the client's function, the reads that it asks for, and so on.
 //!
-//! Every hop goes through the IOMMU, and takes whichever route the file has by then. A chain that
+//! Every read goes through the IOMMU, and takes whichever route its file has by then. A chain that
 //! waits for its queue group's next turn holds no translation, so it delays no revocation.
 
 mod batch;
@@ -12,9 +12,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use byway_bpf_chains::Engine as _;
-use byway_bpf_chains::chain::{self, Chain, Read, SCRATCH_BYTES};
+use byway_bpf_chains::chain::{self, Chain, MAX_RESULT_BYTES, Read};
 use byway_iommu_model::{Access, DeviceId, Seen};
-use byway_nvme::chain::{self as wire, INLINE_BYTES};
+use byway_nvme::chain::{self as wire, FILE_BYTES, INLINE_BYTES};
 use byway_nvme::spec::{Command, Status};
 use byway_nvme::vendor::Handle;
 use slab::Slab;
@@ -39,11 +39,19 @@ const HOP_COST: u32 = 192;
 /// A completion's status and result.
 type CompletionFields = (Status, u64);
 
+/// One of a chain's files.
+struct ChainFile {
+    handle: Handle,
+    /// What the chain has read of it.
+    bytes: u64,
+}
+
 /// One chain in progress, or the memory for the next.
 pub struct Task {
     pub permit: Permit,
     command: Command,
-    file: Handle,
+    /// Never empty while the chain runs.
+    files: Vec<ChainFile>,
     function: Arc<ChainFunction>,
     chain: Chain,
     /// A bit for each read of this hop that has not started.
@@ -55,8 +63,6 @@ pub struct Task {
     /// Set from when the chain ends until its completion is posted.
     ended: Option<Result<(), CompletionFields>>,
     was_relayed: bool,
-    /// What its hops have read.
-    bytes: u64,
     /// Where a drive or the file system puts what it reads, made when first needed.
     staging: Option<Arc<Region>>,
     _claim: Option<Claim>,
@@ -136,7 +142,7 @@ impl Chains {
         Ok(Some(Box::new(Task {
             permit,
             command: Command::new(wire::RUN, 0),
-            file: fields.file,
+            files: Vec::new(),
             chain: Chain::new(function.engine.program()),
             function,
             unstarted: 0,
@@ -144,7 +150,6 @@ impl Chains {
             due: None,
             ended: None,
             was_relayed: false,
-            bytes: 0,
             staging: None,
             _claim: claim,
         })))
@@ -166,8 +171,10 @@ impl Chains {
         };
         match taken {
             Ok(Some(mut task)) => {
-                (task.permit, task.command, task.file) = (permit, *command, fields.file);
-                (task.in_flight, task.due, task.was_relayed, task.bytes) = (0, None, false, 0);
+                (task.permit, task.command) = (permit, *command);
+                (task.in_flight, task.due, task.was_relayed) = (0, None, false);
+                task.files.clear();
+                task.files.push(ChainFile { handle: fields.file, bytes: 0 });
                 let begun = task.begin(translator, &fields);
                 task.ended = begun.err().map(|failure| Err(failure_fields(failure)));
                 self.runnable.push_back(task);
@@ -178,25 +185,49 @@ impl Chains {
     }
 }
 
-impl Task {
-    /// The chain's file, if its client may still read it.
+impl ChainFile {
     #[inline(always)]
-    fn window<'g>(&self, translator: Translator<'g>) -> Result<Seen<'g, Window>, Failure> {
-        let Translator { guard, shared, client } = translator;
-        let (window, device) = (self.file.window.0, DeviceId(self.file.nsid));
-        Ok(shared.iommu.window(guard, client.pasid, window, device, Access::READ)?)
+    fn device(&self) -> DeviceId {
+        DeviceId(self.handle.nsid)
     }
 
-    /// Checks the command's buffer, copies its input, and prefetches its first read.
+    /// Its window, if the client may still read it.
+    #[inline(always)]
+    fn window<'g>(&self, translator: Translator<'g>) -> Result<Seen<'g, Window>, Failure> {
+        let (Translator { guard, shared, client }, window) = (translator, self.handle.window.0);
+        Ok(shared.iommu.window(guard, client.pasid, window, self.device(), Access::READ)?)
+    }
+}
+
+impl Task {
+    /// The file that a read of this hop is of.
+    #[inline(always)]
+    fn file_of(&self, read: usize) -> &ChainFile {
+        &self.files[self.chain.file(read)]
+    }
+
+    /// Checks the command's buffer, copies its files and input, and prefetches its first read.
     #[inline]
     fn begin(&mut self, translator: Translator<'_>, fields: &wire::Run) -> Result<(), Failure> {
-        let (window, room) = (self.window(translator)?, usize::from(fields.room));
+        self.files[0].window(translator)?;
+        let (room, others) = (fields.room as usize, usize::from(fields.others));
         let first = Read { offset: fields.offset, len: fields.len.into() };
-        let input = self.chain.start(first, fields.input_len.into());
-        let input = input.filter(|_| room <= SCRATCH_BYTES).ok_or(Status::INVALID_FIELD)?;
-        match input.len() {
-            len @ ..=INLINE_BYTES => input.copy_from_slice(&fields.inline[..len]),
-            len => translator.buffer(&self.command, len, Access::READ)?.copy_to(input)?,
+        let input = self.chain.start_across(1 + others, first, fields.input_len.into());
+        let input = input.filter(|_| room <= MAX_RESULT_BYTES).ok_or(Status::INVALID_FIELD)?;
+        let outside = if input.len() <= INLINE_BYTES {
+            input.copy_from_slice(&fields.inline[..input.len()]);
+            &mut []
+        } else {
+            input
+        };
+        if let len @ 1.. = others * FILE_BYTES + outside.len() {
+            let mut buffer = translator.buffer(&self.command, len, Access::READ)?;
+            for _ in 0..others {
+                let mut entry = [0; FILE_BYTES];
+                buffer.copy_next(&mut entry)?;
+                self.files.push(ChainFile { handle: wire::decode_file(entry), bytes: 0 });
+            }
+            buffer.copy_to(outside)?;
         }
         if room > 0 {
             let mut result = translator.buffer(&self.command, room, Access::WRITE)?;
@@ -204,7 +235,7 @@ impl Task {
         }
         self.expect_reads();
         let mut located = Located::new();
-        self.locate(translator.shared, &window.get().mapping.table(translator.guard), &mut located);
+        self.locate(translator, &mut located);
         located.iter().for_each(|blocks| blocks.prefetch(1));
         Ok(())
     }
@@ -213,7 +244,7 @@ impl Task {
     #[inline]
     fn deliver(&self, translator: Translator<'_>) -> CompletionFields {
         let result = self.chain.result();
-        if result.len() > wire::Run::decode(&self.command).room.into() {
+        if result.len() > wire::Run::decode(&self.command).room as usize {
             return (wire::NO_ROOM, result.len() as u64);
         }
         let buffer = translator.buffer(&self.command, result.len(), Access::WRITE);
@@ -228,7 +259,9 @@ impl Task {
     /// Calls the function on a hop whose reads are all in. Returns whether the chain goes on.
     #[inline]
     fn step(&mut self) -> bool {
-        self.bytes += self.chain.reads().iter().map(|read| read.len).sum::<u64>();
+        for (index, read) in self.chain.reads().iter().enumerate() {
+            self.files[self.chain.file(index)].bytes += read.len;
+        }
         match self.chain.step(&self.function.engine) {
             Ok(chain::Step::Read) => self.expect_reads(),
             Ok(chain::Step::Done) => self.ended = Some(Ok(())),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 use byway_bpf_chains::chain::{MAX_READ_BYTES, MAX_READS, Read};
-use byway_iommu_model::{BlockRange, DeviceId, Seen, Table};
+use byway_iommu_model::{BlockRange, Table};
 use byway_media::Medium;
 use byway_nvme::memory::View;
 use byway_nvme::spec::PAGE;
@@ -18,7 +18,7 @@ use crate::dma::{ClientMemory, PinnedSegment, Segment};
 use crate::failure::{Failure, Outcome};
 use crate::file::Window;
 use crate::request::{Op, Request};
-use crate::shared::{Shared, Translator};
+use crate::shared::Translator;
 
 /// A modelled read that is due this soon is not worth a round of the poller.
 const IMMINENT: Duration = Duration::from_nanos(300);
@@ -30,24 +30,27 @@ pub type Located<'g> = ArrayVec<View<'g>, MAX_READS>;
 pub enum Fetched {
     All,
     NotYet,
-    /// Those that remain must be relayed.
-    MustRelay(Arc<Window>),
+    /// Those that remain must be relayed, starting with this file's.
+    MustRelay {
+        file: usize,
+        window: Arc<Window>,
+    },
 }
 
 impl Task {
     /// Translates a hop's reads ahead of their copying, and books them with the timing model.
     #[inline]
-    pub(super) fn locate<'g>(
-        &mut self,
-        shared: &'g Shared,
-        table: &Table,
-        located: &mut Located<'g>,
-    ) {
-        let Some(Medium::Memory(medium)) = shared.medium(DeviceId(self.file.nsid)) else {
-            return;
-        };
+    pub(super) fn locate<'g>(&mut self, translator: Translator<'g>, located: &mut Located<'g>) {
+        let shared = translator.shared;
         let model = shared.timing.as_ref().map(|model| (model, Instant::now()));
         for (index, read) in self.chain.reads().iter().enumerate() {
+            let file = self.file_of(index);
+            let (Ok(window), Some(Medium::Memory(medium))) =
+                (file.window(translator), shared.medium(file.device()))
+            else {
+                continue;
+            };
+            let table = window.get().mapping.table(translator.guard);
             let mut last = BlockRange { address: None, len: 0 };
             let range = read.offset..read.offset + read.len;
             let Some(len) = table.translate(range, false, |range| last = range) else { continue };
@@ -62,33 +65,27 @@ impl Task {
 
     /// Starts every read of the hop that can be started. `key` is where the chain would wait for them.
     #[inline(never)]
-    pub(super) fn fetch<'g>(
+    pub(super) fn fetch(
         &mut self,
         datapath: &mut Datapath,
-        translator: Translator<'g>,
+        translator: Translator<'_>,
         key: usize,
-        window: Seen<'g, Window>,
-        table: Seen<'g, Table>,
     ) -> Result<Fetched, Failure> {
-        let (device, mut deferred) = (DeviceId(self.file.nsid), false);
-        let medium = translator.shared.medium(device).ok_or(Errno::NODEV)?;
+        let mut deferred = false;
         for index in self.unstarted() {
-            let read = self.chain.reads()[index];
+            let (read, file) = (self.chain.reads()[index], self.file_of(index));
+            let (window, device, id) =
+                (file.window(translator)?, file.device(), file.handle.window);
+            let table = window.get().mapping.table(translator.guard);
+            let medium = translator.shared.medium(device).ok_or(Errno::NODEV)?;
             if let Medium::Memory(medium) = medium {
                 let copied = copy(&table, medium.view(), read, self.chain.buffer(index))?;
                 let Some(len) = copied else { continue };
                 self.chain.filled(index, len);
             } else {
                 let (Read { offset, len }, op) = (read, Op::Read);
-                let request = Request {
-                    op,
-                    device,
-                    window: self.file.window,
-                    offset,
-                    len,
-                    whole: false,
-                    fua: false,
-                };
+                let request =
+                    Request { op, device, window: id, offset, len, whole: false, fua: false };
                 let (group, chain) = (self.permit.group, key as u16);
                 let issuer = Issuer::Chain(ChainRead { group, chain, read: index as u16 });
                 let authorized = Authorized { issuer, request, window, table };
@@ -109,8 +106,9 @@ impl Task {
         }
         Ok(if deferred || self.in_flight > 0 {
             Fetched::NotYet
-        } else if self.unstarted != 0 {
-            Fetched::MustRelay(window.pin())
+        } else if let Some(read) = self.unstarted().next() {
+            let window = self.file_of(read).window(translator)?.pin();
+            Fetched::MustRelay { file: self.chain.file(read), window }
         } else {
             self.when_due()
         })

@@ -16,6 +16,8 @@ const SLICE_COST: u32 = 64 << 10;
 /// A chain on its way to the file system.
 pub struct RelayedHops {
     pub task: Box<Task>,
+    /// The number of the one file whose reads are relayed, and its window.
+    pub file: usize,
     pub window: Arc<Window>,
     pub poller: Arc<dyn Inbox<Box<Task>>>,
     pub client: Arc<Client>,
@@ -38,6 +40,9 @@ impl RelayedHops {
         let (task, mut spent) = (&mut *self.task, 0);
         while spent < SLICE_COST {
             for index in task.unstarted() {
+                if task.chain.file(index) != self.file {
+                    continue;
+                }
                 let (offset, staging) =
                     (task.chain.reads()[index].offset, task.staging(&self.client, index)?);
                 let read = FileOp::Read { offset, buffer: staging.view() };
@@ -49,7 +54,7 @@ impl RelayedHops {
                 task.unstarted &= !(1 << index);
                 task.was_relayed = true;
             }
-            if !task.step() {
+            if task.unstarted != 0 || !task.step() {
                 break;
             }
             spent += HOP_COST + task.chain.cost();

@@ -1,4 +1,4 @@
-//! Runs one chain at a time on a file.
+//! Runs one chain at a time.
 
 use std::fs;
 use std::io;
@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 
 use byway_bpf_chains::chain::MAX_READ_BYTES;
 use byway_bpf_chains::{Request, RunChain};
-use byway_client::{BlockingQueue, Failure, functions};
+use byway_client::{BlockingQueue, Failure, Urgency, functions};
 use byway_nvme::chain::{ABORTED, UNKNOWN_FUNCTION};
 use byway_nvme::memory::SharedMemory;
 use byway_nvme::spec::PAGE;
@@ -28,7 +28,7 @@ impl RunChain for File {
         let served = self.binding().run(
             Some(Operation::new(Kind::Chain, 0, 0)),
             &mut output,
-            |output, queue, handle| on_device(queue, handle, request, output),
+            |output, queue, handle| on_device(queue, (handle, &[]), request, output),
             |output, file| match self.binding().flags().contains(OFlags::DIRECT) {
                 true => in_whole_pages(file, request, output),
                 false => file.run_chain(request, output),
@@ -38,15 +38,68 @@ impl RunChain for File {
     }
 }
 
+impl File {
+    /// Like [`RunChain::run_chain`], for a function that reads several files. This one is its file 0,
+    /// and `others` follow from 1.
+    ///
+    /// The chain is one command if the daemon has all of them. Otherwise it runs in this process.
+    pub fn run_chain_with(
+        &self,
+        others: &[&File],
+        request: Request<'_>,
+        mut output: &mut [u8],
+    ) -> io::Result<usize> {
+        if others.is_empty() {
+            return self.run_chain(request, output);
+        }
+        request.check().and(Request::check_files(1 + others.len()))?;
+        if request.function.image().is_some() {
+            self.binding().ask_for_direct();
+            for binding in others.iter().map(|other| other.binding()) {
+                binding.ask_for_direct();
+                if binding.key().is_none() && !binding.stays_local() {
+                    binding.window(Urgency::Optional)?;
+                }
+            }
+            let remote = |output: &mut &mut [u8], queue: &mut BlockingQueue, handle| {
+                let others = handles(queue.session().serial, others.iter().copied());
+                match others.map(|others| on_device(queue, (handle, &others), request, output)) {
+                    // Any of the windows may be the one that has gone. The reads below see to it.
+                    None | Some(Err(Failure::Gone)) => Ok(None),
+                    Some(result) => result.map(Some),
+                }
+            };
+            if let Some(len) =
+                self.binding().run(None, &mut output, remote, |_, _| Ok(None)).result?
+            {
+                return Ok(len);
+            }
+        }
+        request.run_across(1 + others.len(), output, |file, buffer, offset| {
+            file.checked_sub(1).map_or(self, |other| others[other]).read_at(buffer, offset)
+        })
+    }
+}
+
+/// The handles of a chain's other files, if they are all on the session `serial`.
+#[inline]
+pub(crate) fn handles<'a>(
+    serial: u32,
+    others: impl Iterator<Item = &'a File>,
+) -> Option<Vec<Handle>> {
+    let keys = others.map(|file| file.binding().key().filter(|key| key.serial() == serial));
+    keys.map(|key| Some(key?.handle())).collect()
+}
+
 #[inline]
 fn on_device(
     queue: &mut BlockingQueue,
-    handle: Handle,
+    files: (Handle, &[Handle]),
     request: Request<'_>,
     output: &mut [u8],
 ) -> Result<usize, Failure> {
     let (channel, buffer) = queue.parts();
-    let command = functions::command(handle, request, buffer, output.len());
+    let command = functions::command(files, request, buffer, output.len());
     channel.push(&command);
     let mut completion = channel.wait().ok_or(Failure::Gone)?;
     if completion.status() == UNKNOWN_FUNCTION {

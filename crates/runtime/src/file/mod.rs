@@ -1,6 +1,6 @@
 //! An open file, with the methods of [`std::fs::File`].
 
-mod chain;
+pub(crate) mod chain;
 mod disk;
 mod stream;
 mod transfer;

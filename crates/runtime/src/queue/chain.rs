@@ -3,13 +3,14 @@
 use std::io;
 
 use byway_bpf_chains::chain::Read;
-use byway_bpf_chains::{Function, Request, RunChain};
+use byway_bpf_chains::{Function, Request};
 use byway_client::{Failure, command, functions};
 use byway_nvme::spec::{self, Command};
 use byway_nvme::vendor::Handle;
 
 use super::{Completion, Op, Queue, Slot};
 use crate::File;
+use crate::file::chain::handles;
 
 /// A slot's latest chain, in full so that it can run again if the daemon goes.
 #[derive(Debug)]
@@ -17,6 +18,8 @@ pub struct Started {
     function: Function,
     first: Read,
     input: Vec<u8>,
+    /// The files after the slot's own, until the chain ends.
+    others: Vec<File>,
     /// The session that is known to have the function, or zero.
     loaded_in: u32,
 }
@@ -34,39 +37,68 @@ impl Queue {
     /// A function's first use waits some milliseconds for the device to compile it.
     #[inline]
     pub fn chain(&mut self, slot: usize, file: &File, request: Request<'_>) -> io::Result<()> {
-        request.check()?;
+        self.chain_with(slot, file, &[], request)
+    }
+
+    /// Like [`Queue::chain`], for a function that reads several files, as in
+    /// [`File::run_chain_with`]. Beside the input, the buffer needs 8 bytes for each of `others`.
+    #[inline]
+    pub fn chain_with(
+        &mut self,
+        slot: usize,
+        file: &File,
+        others: &[&File],
+        request: Request<'_>,
+    ) -> io::Result<()> {
+        request.check().and(Request::check_files(1 + others.len()))?;
         let Request { function, first, input } = request;
-        if let Some(slot) = self.slots.get_mut(slot).filter(|slot| !slot.busy) {
+        let len = functions::request_bytes(request, others.len());
+        let fits = len <= self.buffers.buffer_len();
+        if let Some(slot) = self.slots.get_mut(slot).filter(|slot| fits && !slot.busy) {
+            let others = others.iter().map(|other| other.share());
             match &mut slot.chain {
                 Some(last) if last.function.id() == function.id() => {
                     last.first = first;
                     input.clone_into(&mut last.input);
+                    last.others.clear();
+                    last.others.extend(others);
                 }
                 other => {
-                    let (function, input) = (function.clone(), input.into());
-                    *other = Some(Box::new(Started { function, first, input, loaded_in: 0 }));
+                    let (function, input, others) =
+                        (function.clone(), input.into(), others.collect());
+                    *other =
+                        Some(Box::new(Started { function, first, input, others, loaded_in: 0 }));
                 }
             }
         }
-        self.start(slot, file, Op::Chain, first.offset, input.len())
+        self.start(slot, file, Op::Chain, first.offset, len)
     }
 
     /// Any command's result.
     #[inline]
-    pub(super) fn outcome(&self, completion: &spec::Completion) -> Result<usize, Failure> {
-        match &self.slots[usize::from(completion.cid)] {
+    pub(super) fn outcome(&mut self, completion: &spec::Completion) -> Result<usize, Failure> {
+        match &mut self.slots[usize::from(completion.cid)] {
             Slot { op: Op::Chain, chain: Some(started), .. } => {
-                functions::outcome(completion, &started.function)
+                let outcome = functions::outcome(completion, &started.function);
+                if !matches!(outcome, Err(Failure::Gone | Failure::NoLease)) {
+                    started.others.clear();
+                }
+                outcome
             }
             _ => command::outcome(completion),
         }
     }
 
     pub(super) fn run_chain_now(&mut self, index: usize) -> io::Result<usize> {
-        let Slot { file: Some(file), chain: Some(started), .. } = &self.slots[index] else {
+        let Slot { file: Some(file), chain: Some(started), .. } = &mut self.slots[index] else {
             unreachable!("the slot has a file and a chain")
         };
-        file.run_chain(started.request(), self.buffers.get_mut(index))
+        let others = std::mem::take(&mut started.others);
+        file.run_chain_with(
+            &Vec::from_iter(&others),
+            started.request(),
+            self.buffers.get_mut(index),
+        )
     }
 
     #[inline]
@@ -75,15 +107,18 @@ impl Queue {
         else {
             unreachable!("the slot has a chain, and the queue a channel")
         };
-        if started.loaded_in != channel.session.serial {
-            if channel.session.load(&started.function).is_err() {
-                let result = self.run_now(index);
-                return self.finished.push_back(Completion { slot: index, result });
-            }
-            started.loaded_in = channel.session.serial;
+        let session = &channel.session;
+        if started.loaded_in != session.serial && session.load(&started.function).is_ok() {
+            started.loaded_in = session.serial;
         }
+        let others = handles(session.serial, started.others.iter());
+        let Some(others) = others.filter(|_| started.loaded_in == session.serial) else {
+            let result = self.run_now(index);
+            return self.finished.push_back(Completion { slot: index, result });
+        };
         let buffer = self.buffers.lend(index);
-        let command = functions::command(handle, started.request(), buffer, buffer.len());
+        let command =
+            functions::command((handle, &others), started.request(), buffer, buffer.len());
         channel.push(&Command { cid: index as u16, ..command });
     }
 }

@@ -2,8 +2,8 @@
 
 use std::io;
 
-use byway_bpf_chains::chain::SCRATCH_BYTES;
-use byway_bpf_chains::{Request, RunChain};
+use byway_bpf_chains::Request;
+use byway_bpf_chains::chain::MAX_RESULT_BYTES;
 use byway_client::command::final_result;
 use byway_client::{Urgency, functions};
 use byway_nvme::chain::UNKNOWN_FUNCTION;
@@ -14,9 +14,11 @@ use byway_nvme::vendor::Handle;
 use super::engine::{Engine, Exchange, Job};
 use super::slots::Output;
 use super::transfer::{Answer, Shared};
+use crate::file::chain::handles;
 
 struct Chain<'a> {
     handle: Handle,
+    others: Vec<Handle>,
     request: Request<'a>,
     output: &'a mut [u8],
     is_unknown: bool,
@@ -26,12 +28,13 @@ struct Chain<'a> {
 impl Exchange for Chain<'_> {
     #[inline]
     fn buffer_len(&self) -> usize {
-        SCRATCH_BYTES
+        let room = self.output.len().min(MAX_RESULT_BYTES);
+        room.max(functions::request_bytes(self.request, self.others.len()))
     }
 
     #[inline]
     fn command(&mut self, buffer: View<'_>) -> Command {
-        functions::command(self.handle, self.request, buffer, self.output.len())
+        functions::command((self.handle, &self.others), self.request, buffer, self.output.len())
     }
 
     #[inline]
@@ -48,12 +51,26 @@ impl Exchange for Chain<'_> {
 
 impl Shared {
     #[inline]
-    pub async fn run_chain(&self, request: Request<'_>, output: &mut [u8]) -> io::Result<usize> {
-        request.check()?;
+    pub async fn run_chain(
+        &self,
+        others: &[&Self],
+        request: Request<'_>,
+        output: &mut [u8],
+    ) -> io::Result<usize> {
+        request.check().and(Request::check_files(1 + others.len()))?;
         if request.function.image().is_some()
-            && let Some((engine, handle)) = self.engine()
+            && let Some(key) = self.blocking().binding().key()
+            && let Some(others) = handles(key.serial(), others.iter().map(|it| it.blocking()))
+            && let Some(engine) = Engine::get(self.blocking(), key.serial())
         {
-            let chain = Chain { handle, request, output, is_unknown: false, answer: None };
+            let chain = Chain {
+                handle: key.handle(),
+                others,
+                request,
+                output,
+                is_unknown: false,
+                answer: None,
+            };
             let mut jobs = [Job::from(chain)];
             engine.run(&mut jobs).await;
             if jobs[0].exchange.is_unknown {
@@ -64,7 +81,7 @@ impl Shared {
                 return result;
             }
         }
-        Box::pin(self.run_blocking_chain(request, output)).await
+        Box::pin(self.run_blocking_chain(others, request, output)).await
     }
 
     /// If the function cannot be loaded, the blocking call that follows says why.
@@ -81,16 +98,19 @@ impl Shared {
 
     async fn run_blocking_chain(
         &self,
+        others: &[&Self],
         request: Request<'_>,
         output: &mut [u8],
     ) -> io::Result<usize> {
         Engine::forget_closed();
+        let others: Vec<Self> = others.iter().copied().cloned().collect();
         let (function, first) = (request.function.clone(), request.first);
-        let (input, room) = (request.input.to_vec(), output.len().min(SCRATCH_BYTES));
+        let (input, room) = (request.input.to_vec(), output.len().min(MAX_RESULT_BYTES));
         let run = move |file: &crate::File| {
             let mut result = vec![0; room];
-            let len =
-                file.run_chain(Request { function: &function, first, input: &input }, &mut result)?;
+            let others = Vec::from_iter(others.iter().map(Self::blocking));
+            let request = Request { function: &function, first, input: &input };
+            let len = file.run_chain_with(&others, request, &mut result)?;
             Ok((result, len))
         };
         let (result, len) = self.unblock(run).await?;

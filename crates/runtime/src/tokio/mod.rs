@@ -107,7 +107,21 @@ impl File {
     /// result to `output`, and returns the result's length.
     #[inline]
     pub async fn run_chain(&self, request: Request<'_>, output: &mut [u8]) -> io::Result<usize> {
-        self.after_background_write().await.run_chain(request, output).await
+        self.after_background_write().await.run_chain(&[], request, output).await
+    }
+
+    /// Runs a chain that reads several files, as [`File::run_chain_with`](crate::File::run_chain_with).
+    pub async fn run_chain_with(
+        &self,
+        others: &[&Self],
+        request: Request<'_>,
+        output: &mut [u8],
+    ) -> io::Result<usize> {
+        let mut written = Vec::with_capacity(others.len());
+        for other in others {
+            written.push(other.after_background_write().await);
+        }
+        self.after_background_write().await.run_chain(&written, request, output).await
     }
 
     /// Writes at `offset`, and returns how many bytes were written.
