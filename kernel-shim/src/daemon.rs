@@ -151,8 +151,9 @@ impl Daemon {
         let watchdog = Arc::clone(&files.watchdog);
         self.threads.push(spawn_vital("byway-watchdog", move || watchdog.run())?);
         for services in files.services.values() {
-            let (services, files) = (Arc::clone(services), Arc::clone(files));
-            self.threads.push(spawn_vital("byway-volume", move || services.serve_gate(&files))?);
+            let (services, shared) = (Arc::clone(services), Arc::clone(&self.shared));
+            let serve = move || services.serve_gate(&shared.files, |it| shared.disconnect(it));
+            self.threads.push(spawn_vital("byway-volume", serve)?);
         }
         Ok(())
     }
@@ -194,6 +195,12 @@ impl Drop for Daemon {
 const SOCKET_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Shared {
+    fn disconnect(&self, pasid: u64) {
+        if let Some(session) = self.clients.lock().sessions.get(&pasid) {
+            let _ = session.socket.shutdown(Shutdown::Read);
+        }
+    }
+
     fn accept(self: &Arc<Self>, listener: &UnixListener, tenant: Option<&Arc<Tenant>>) {
         // A descriptor to give up when there is no other, so that a client can still be told so.
         let mut spare = None;

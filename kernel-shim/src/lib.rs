@@ -7,7 +7,7 @@
 //! | Thread | Job | May wait for |
 //! |---|---|---|
 //! | two for each client | its control requests; its controller | that client, the file system |
-//! | gate, a process for each volume | answers outsiders' opens; sets mtime | a lease's release; a thaw |
+//! | gate, a process for each volume | answers outsiders' opens; sets mtime; keeps locks | a lease's release; a thaw |
 //! | one for each gate | answers it, and keeps it running | nothing |
 //! | monitor | hears of lease breaks, closes and changes of attributes | nothing |
 //! | a pool for each volume | brings files back to the direct route; closes them | that volume |

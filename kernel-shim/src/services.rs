@@ -47,10 +47,11 @@ impl Services {
         }))
     }
 
-    /// Answers the gate until it ends.
-    pub fn serve_gate(self: &Arc<Self>, files: &Files) {
+    /// Answers the gate until it ends. `disconnect` ends the session that has a PASID.
+    pub fn serve_gate(self: &Arc<Self>, files: &Files, disconnect: impl Fn(u64)) {
         self.gate.supervise(|event| match event {
             Event::Shutdown => self.note_stopped(files),
+            Event::LostLock(client) => disconnect(client),
             Event::Exec { inode, done } => {
                 let services = Arc::clone(self);
                 self.pool.spawn(move || {

@@ -1,6 +1,7 @@
 //! One client's connection: its requests, its windows and its controller.
 
 mod disk;
+mod locks;
 pub mod routing;
 mod running;
 
@@ -29,6 +30,7 @@ use crate::credentials::Credentials;
 use crate::daemon::Shared;
 use crate::error::Refusal;
 use crate::file::{ClientFile, Inode, OwnedFile};
+use crate::gate::locks::Link;
 use crate::recalls::Subscription;
 use crate::services::WriteAccess;
 use crate::status::Viewer;
@@ -45,12 +47,17 @@ struct Open {
     write_access: Option<WriteAccess>,
     flags: OFlags,
     needs_lease: Arc<AtomicBool>,
+    locks: Option<Arc<Link>>,
     _claim: Claim,
 }
 
 impl Open {
     /// For an open whose window has closed.
     fn leave(self) {
+        // First, since the last to leave takes the mark that listed locks rely on.
+        if let Some(link) = &self.locks {
+            link.end();
+        }
         self.file.leave(self.write_access.is_some());
     }
 }
@@ -207,6 +214,7 @@ impl Session {
             Request::Routing(request) => {
                 return Ok((Reply::Done, self.routing.answer(shared, self, request, fds)?));
             }
+            Request::Lock(window, request) => return self.answer_lock(window, request, fds),
             Request::Open => self.open(shared, fds)?,
             Request::Attach { window, needs_lease } => {
                 self.opens
@@ -325,7 +333,14 @@ impl Session {
             writer.then(|| file.services.add_writer(file.inode.number, &self.process));
         self.opens.lock().insert(
             handle.window,
-            Open { file, write_access, flags: admission.flags, needs_lease, _claim: claim },
+            Open {
+                file,
+                write_access,
+                flags: admission.flags,
+                needs_lease,
+                locks: None,
+                _claim: claim,
+            },
         );
         Ok(Reply::Opened(handle, lost_writes))
     }

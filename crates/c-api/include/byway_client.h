@@ -49,6 +49,23 @@ int byway_fallocate(const byway_file *file, int mode, uint64_t offset, uint64_t 
 int byway_fsync(const byway_file *file);
 int byway_fdatasync(const byway_file *file);
 
+/* As flock(2), with LOCK_SH, LOCK_EX or LOCK_UN, and perhaps LOCK_NB. */
+int byway_flock(const byway_file *file, int operation);
+
+/* Open file description locks, as fcntl(2) has them. `type` is F_RDLCK, F_WRLCK or F_UNLCK, and a
+ * `len` of 0 has no end. Neither kind of lock keeps a file from being direct. */
+struct byway_range_lock {
+	int type;
+	uint64_t start;
+	uint64_t len;
+};
+
+/* F_OFD_SETLK, which gives -EAGAIN for a conflict; F_OFD_SETLKW; and F_OFD_GETLK, which replaces
+ * `lock` by one that conflicts with it, or else sets its type to F_UNLCK. */
+int byway_setlk(const byway_file *file, const struct byway_range_lock *lock);
+int byway_setlkw(const byway_file *file, const struct byway_range_lock *lock);
+int byway_getlk(const byway_file *file, struct byway_range_lock *lock);
+
 /* The file's size in bytes. */
 int64_t byway_size(const byway_file *file);
 /* Grows the file to `size` with written zeros, so that a log's writes and syncs stay direct. */

@@ -6,6 +6,7 @@
 #![allow(clippy::missing_safety_doc, reason = "the header states each function's contract")]
 
 mod file;
+mod lock;
 mod queue;
 
 use std::ffi::{CStr, OsStr, c_char, c_int};

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 int main(int argc, char **argv)
@@ -12,6 +13,7 @@ int main(int argc, char **argv)
 	byway_file *file = NULL, *reader;
 	byway_queue *queue;
 	struct byway_completion done;
+	struct byway_range_lock lock = { F_WRLCK, 10, 5 }, all = { F_RDLCK, 0, 0 };
 	char text[8];
 
 	assert(argc == 2);
@@ -30,6 +32,18 @@ int main(int argc, char **argv)
 	assert(byway_fallocate(file, 0, 0, 100) == 0 && byway_size(file) == 100);
 	assert(byway_ftruncate(file, 5) == 0 && byway_fsync(file) == 0);
 	assert(byway_route(file, text, 3) == byway_route(file, NULL, 0) && strlen(text) == 2);
+
+	assert(byway_flock(file, LOCK_EX) == 0 && byway_flock(reader, LOCK_SH | LOCK_NB) == -EAGAIN);
+	assert(byway_flock(file, LOCK_UN) == 0 && byway_flock(reader, LOCK_EX | LOCK_NB) == 0);
+	assert(byway_flock(file, LOCK_SH | LOCK_EX) == -EINVAL && byway_setlk(file, NULL) == -EINVAL);
+	assert(byway_setlkw(file, &lock) == 0 && byway_setlk(reader, &all) == -EAGAIN);
+	assert(byway_getlk(reader, &all) == 0 && all.type == F_WRLCK && all.start == 10 && all.len == 5);
+	assert(byway_setlk(reader, &lock) == -EBADF);
+	lock.type = F_UNLCK;
+	assert(byway_getlk(file, &lock) == -EINVAL && byway_setlk(file, &lock) == 0);
+	assert(byway_getlk(reader, &all) == 0 && all.type == F_UNLCK);
+	lock.len = INT64_MAX;
+	assert(byway_setlk(file, &lock) == -EOVERFLOW);
 
 	assert(byway_queue_new(runtime, 0, 512, &queue) == -EINVAL);
 	assert(byway_queue_new(runtime, 2, 512, &queue) == 0);

@@ -4,6 +4,7 @@
 //! an `O_PATH` description, which does not stop the lease. So a local operation needs no lock: if
 //! it races with a move it fails with `EBADF`, and runs again.
 
+mod locks;
 mod moves;
 
 use std::fs;
@@ -89,13 +90,13 @@ pub struct Binding {
 pub struct OwnedBinding(Option<Arc<Binding>>);
 
 impl OwnedBinding {
-    /// Takes a description that is at `position`, and has `flags`. Fails only if the direct route
-    /// is preferred, and puts the user over a limit.
+    /// Takes a description that is at `position`, and has `flags`. An adopted one may have
+    /// duplicates. Fails only if the direct route is preferred, and puts the user over a limit.
     #[inline]
     pub fn new(
         client: &Arc<Client>,
         (file, flags): (fs::File, OFlags),
-        (position, is_locked): (u64, bool),
+        (position, is_adopted): (u64, bool),
         preference: Preference,
     ) -> io::Result<Self> {
         let dropped = OFlags::CREATE | OFlags::EXCL | OFlags::TRUNC | OFlags::NOFOLLOW;
@@ -115,7 +116,7 @@ impl OwnedBinding {
             identity: OnceLock::new(),
             client: Arc::clone(client),
             position: position.into(),
-            placement: RwLock::new(Placement::new(is_locked)),
+            placement: RwLock::new(Placement::new(is_adopted)),
             policy: SpinMutex::new(policy),
         });
         if client.can_connect() {
@@ -371,7 +372,10 @@ impl Binding {
 
     /// A duplicate of the file as `std` would have it.
     pub fn to_file(&self) -> io::Result<fs::File> {
-        self.locally(|file| self.restore_description().and_then(|()| file.try_clone()))
+        self.locally(|file| {
+            self.placement.read_recursive().locks.note_duplicate();
+            self.restore_description().and_then(|()| file.try_clone())
+        })
     }
 
     /// Gives a local description our position, and back any `O_DIRECT` that it has lost.

@@ -13,6 +13,8 @@ use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
+/// Counts the start and the end of each fork.
+static FORK_EDGES: AtomicU32 = AtomicU32::new(0);
 // Spin locks, because a child would inherit the waiters of any other. `fork` holds both.
 static BACKGROUND_WORK: SpinMutex<()> = SpinMutex::new(());
 static PRIVATE_IN_CHILD: SpinMutex<Vec<Region>> = SpinMutex::new(Vec::new());
@@ -42,6 +44,7 @@ fn install_handlers() {
 
 extern "C" fn before() {
     std::mem::forget(lock(&BACKGROUND_WORK));
+    FORK_EDGES.fetch_add(1, Relaxed);
     let mut regions = lock(&PRIVATE_IN_CHILD);
     for Region { memory, copy } in regions.iter_mut() {
         let (view, access) = (memory.view(), ProtFlags::READ | ProtFlags::WRITE);
@@ -59,6 +62,7 @@ extern "C" fn before() {
 
 /// Gives each region's start, length and copy to `finish`, and releases what `before` locked.
 fn after(finish: impl Fn(*mut u8, usize, Option<*mut u8>)) {
+    FORK_EDGES.fetch_add(1, Relaxed);
     // SAFETY: this thread locked both in `before`, and forgot the guards.
     unsafe {
         for Region { memory, copy } in &mut *PRIVATE_IN_CHILD.as_mut_ptr() {
@@ -107,6 +111,13 @@ impl Owner {
     pub fn is_this_process(self) -> bool {
         self.0 == FORKS.load(Relaxed)
     }
+}
+
+/// A number that changes with each fork, in both the parent and the child.
+#[inline]
+pub(crate) fn count() -> u32 {
+    install_handlers();
+    FORK_EDGES.load(Relaxed)
 }
 
 /// Runs `action`, and makes any `fork` wait until it has ended. For a thread that the program does

@@ -23,6 +23,7 @@ pub mod command;
 pub mod fork;
 pub mod functions;
 pub mod host;
+mod mailbox;
 mod pool;
 mod recall;
 pub mod sample;

@@ -5,19 +5,22 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use byway_os::lock::{END, Lock, LockKind, LockOp, Target};
 use byway_os::page_cache::take_writeback_error;
+use rustix::fs::OFlags;
 use rustix::io::{Errno, FdFlags};
 
 /// Whether the file has a record lock through another description, or this process has one at all.
 /// Closing any descriptor of the file would drop the latter.
 pub fn has_record_locks(file: BorrowedFd<'_>) -> bool {
-    // SAFETY: zero is a valid `flock`, for the whole file, and the command takes one.
-    unsafe {
-        let mut lock: libc::flock = std::mem::zeroed();
-        lock.l_type = libc::F_WRLCK as _;
-        libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &raw mut lock) == 0
-            && lock.l_type != libc::F_UNLCK as _
-    }
+    let all = Lock { target: Target::Bytes(0..END), kind: LockKind::Exclusive };
+    matches!(LockOp::Query(all).apply(file, false), Ok(Some(_)))
+}
+
+/// Sets a description's status flags. A process that has lost the right to `O_NOATIME` does without.
+pub fn set_flags(file: BorrowedFd<'_>, flags: OFlags) -> Result<(), Errno> {
+    rustix::fs::fcntl_setfl(file, flags)
+        .or_else(|_| rustix::fs::fcntl_setfl(file, flags - OFlags::NOATIME))
 }
 
 /// Whether writeback of the file has failed since this description last reported that it had.

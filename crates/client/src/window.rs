@@ -1,12 +1,12 @@
 //! A file that is open on a session: handing it to the daemon, and taking it back.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use byway_nvme::control::{Reply, Request};
+use byway_nvme::control::{LockRequest, Reply, Request};
 use byway_nvme::losses::CounterId;
 use byway_nvme::vendor::{Handle, WindowId};
 use byway_os::descriptor::{proc_path, reopen};
@@ -71,10 +71,21 @@ impl Window {
         flags: OFlags,
         urgency: Urgency,
     ) -> io::Result<Result<Self, Reason>> {
-        let writes = flags & OFlags::ACCMODE != OFlags::RDONLY;
         if sys::has_record_locks(file) {
             return Ok(Err(Reason::Locked));
-        } else if writes && getrlimit(Resource::Fsize).current.is_some() {
+        }
+        Self::open_despite_locks(session, file, flags, urgency)
+    }
+
+    /// As [`open`](Self::open), for a caller that looks after the file's locks.
+    pub(crate) fn open_despite_locks(
+        session: &Arc<Session>,
+        file: BorrowedFd<'_>,
+        flags: OFlags,
+        urgency: Urgency,
+    ) -> io::Result<Result<Self, Reason>> {
+        let writes = flags & OFlags::ACCMODE != OFlags::RDONLY;
+        if writes && getrlimit(Resource::Fsize).current.is_some() {
             return Ok(Err(Cause::FileSizeLimit.into()));
         } else if !Self::may_reopen(file, flags) {
             return Ok(Err(Cause::CannotReopen.into()));
@@ -111,6 +122,14 @@ impl Window {
 
     fn id(&self) -> WindowId {
         self.key.handle().window
+    }
+
+    pub(crate) fn ask_about_locks(
+        &self,
+        request: LockRequest,
+        fds: &[BorrowedFd<'_>],
+    ) -> io::Result<(Reply, Vec<OwnedFd>)> {
+        self.session.call(&Request::Lock(self.id(), request), fds)
     }
 
     fn ask_route(&self, request: &Request) -> Route {
@@ -162,10 +181,7 @@ impl Window {
                 .then(|| self.session.call(&Request::Reopen(self.id()), &[path]).ok());
             reply.flatten().and_then(|(_, mut fds)| fds.pop()).ok_or(errno)
         })?;
-        // A process that has lost the right to `O_NOATIME` does without.
-        rustix::fs::fcntl_setfl(&file, flags)
-            .or_else(|_| rustix::fs::fcntl_setfl(&file, flags - OFlags::NOATIME))?;
-        Ok(file)
+        sys::set_flags(file.as_fd(), flags).map(|()| file)
     }
 
     /// Closes the window. Whether or not the daemon answers, none of its commands can land after a

@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use byway_os::lock::{Lock, LockOp};
 use byway_os::socket;
 pub use byway_route::{Cause, Process, Reason, Route, Step};
 use serde::de::DeserializeOwned;
@@ -75,6 +76,30 @@ pub enum Request {
     },
     /// Something about a routed disk.
     Routing(crate::notify::Routing),
+    /// Something about a window's locks.
+    Lock(WindowId, LockRequest),
+}
+
+/// What a client asks of the gate, which keeps the locks of a leased file.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum LockRequest {
+    /// Carries a description with the window's locks, or an `O_PATH` descriptor if it has none.
+    /// [`Reply::Done`] carries the mailbox: a socket whose one message returns them.
+    Hold,
+    /// Says that the client has closed that description, so its locks can leave the kernel. Answered by
+    /// [`Reply::Route`].
+    List,
+    /// Answered by [`Reply::Verdict`]. It never waits for a lock.
+    Apply(LockOp),
+}
+
+/// The result of an operation on locks.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Verdict {
+    /// Another's lock that is in the way.
+    pub conflict: Option<Lock>,
+    /// Whether the window now has any.
+    pub has_locks: bool,
 }
 
 /// What the shim answers.
@@ -100,6 +125,8 @@ pub enum Reply {
     Route(Route),
     /// The daemon's state.
     Status(Status),
+    /// The gate's verdict, or `None` if the client must ask the kernel.
+    Verdict(Option<Verdict>),
 }
 
 /// What a client needs to know of a volume before it offers a file.

@@ -1,6 +1,7 @@
 //! The Linux calls that Byway's clients and its daemon both make. All `unsafe` code is in
-//! [`page_cache`].
+//! [`lock`] and [`page_cache`].
 
 pub mod descriptor;
+pub mod lock;
 pub mod page_cache;
 pub mod socket;

@@ -56,7 +56,7 @@ pub enum Reason {
     /// The file was opened only to append, which the kernel does best.
     #[error("the file is open only to append")]
     AppendOnly,
-    /// A lock lives in a descriptor, so the process keeps its own.
+    /// The file has a POSIX lock, or locks that a duplicate or a fork shares.
     #[error("the file is locked")]
     Locked,
     /// Another description of the file is open, or mapped.

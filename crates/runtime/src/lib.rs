@@ -32,8 +32,9 @@ pub mod tokio;
 
 pub use byway_nvme::control::{ClientStatus, FileStatus, Status, TenantStatus, VolumeStatus};
 pub use byway_nvme::traffic::{Latency, Traffic};
+pub use byway_os::lock::LockKind;
 pub use byway_route::{Cause, Process, Reason, Route, Step};
-pub use file::File;
+pub use file::{File, RangeLock};
 pub use options::OpenOptions;
 pub use queue::{Completion, Queue};
 pub use runtime::{Runtime, socket_path};

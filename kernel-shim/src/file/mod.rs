@@ -5,6 +5,7 @@
 mod changes;
 mod direct;
 mod io;
+mod locks;
 mod route;
 
 use std::ops::{Deref, DerefMut};

@@ -76,17 +76,13 @@ impl OwnedFile {
         stalled: bool,
         written_back: bool,
     ) -> Result<(), AttachError> {
+        self.check_running(open.fd.as_fd())?;
+        self.mark(open).map_err(|errno| Step::Mark.failed(errno))?;
         let fd = open.fd.as_fd();
         let too_dirty = |ranges: &Ranges| {
             let bytes = |range| page_cache::unwritten_bytes(fd, &range).unwrap_or(0);
             !written_back && ranges.iter().map(bytes).sum::<u64>() > QUICK_WRITEBACK
         };
-        self.check_running(fd)?;
-        // Even a relayed file has the mark, by which the gate hears of an `execve`.
-        if !open.marked {
-            self.services.gate.set_mark(fd, true).map_err(|errno| Step::Mark.failed(errno))?;
-            open.marked = true;
-        }
         if self.volume.is_paused() {
             return Err(Reason::Paused.into());
         }
@@ -115,6 +111,15 @@ impl OwnedFile {
             self.protect(fd).and_then(|()| Direct::attach(self, fd)).map_err(AttachError::from)
         };
         open.route = Ok(direct.inspect_err(|_| self.release_lease(fd))?);
+        Ok(())
+    }
+
+    /// Even a relayed file has the mark, by which the gate hears of an `execve`.
+    pub(super) fn mark(&self, open: &mut Description) -> Result<(), Errno> {
+        if !open.marked {
+            self.services.gate.set_mark(open.fd.as_fd(), true)?;
+            open.marked = true;
+        }
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! The gate's own process.
 
-use std::io::{self, Read, Write};
+use std::io::{self, PipeReader, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -17,9 +17,11 @@ use rustix::fs::AtFlags;
 use rustix::io::Errno;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
+use super::locks::Keeper;
 use super::{Message, becomes_readable};
 use crate::file::MTIME_NOW;
-use crate::sys::{fanotify, process};
+use crate::sys::fanotify::{self, Opener};
+use crate::sys::process;
 
 /// The program name that tells the process its job.
 pub const NAME: &std::ffi::CStr = c"byway-gate";
@@ -40,13 +42,13 @@ pub fn be_gate_if_asked() {
 }
 
 /// The connection to the daemon.
-struct Daemon {
+pub struct Daemon {
     socket: UnixStream,
     sending: Mutex<()>,
 }
 
 impl Daemon {
-    fn send(&self, message: &Message, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    pub(super) fn send(&self, message: &Message, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         let _sending = self.sending.lock();
         control::send(&self.socket, message, fds)
     }
@@ -63,13 +65,19 @@ fn run() -> io::Result<()> {
     let [group, dir, stamps] = fds.try_into().map_err(|_| Errno::MFILE)?;
     let daemon = Arc::new(Daemon { socket, sending: Mutex::default() });
     let (_open, closed) = mpsc::channel();
+    let (keeper, (ended, running)) = (Keeper::new(Arc::clone(&daemon)), io::pipe()?);
     let (threads, idle) = Default::default();
-    Arc::new(Group { group, dir, daemon: Arc::clone(&daemon), threads, idle, _open })
+    let (daemon_link, locks) = (Arc::clone(&daemon), Arc::clone(&keeper));
+    Arc::new(Group { group, dir, daemon: daemon_link, keeper: locks, ended, threads, idle, _open })
         .add_thread()?;
     let stamper = thread::Builder::new().spawn(|| set_mtimes(stamps.into()))?;
+    let (running, mut links) = (Arc::new(running), Vec::new());
     while daemon.send(&Message::Alive, &[]).is_ok()
-        && matches!((&daemon.socket).read(&mut [0; 64]), Ok(1..))
-    {}
+        && socket::receive(&daemon.socket, &mut [0], &mut links).is_ok()
+    {
+        links.drain(..).for_each(|link| keeper.accept(link, Arc::clone(&running)));
+    }
+    drop(running);
     let _ = closed.recv();
     let _ = daemon.socket.shutdown(Shutdown::Both);
     let _ = stamper.join();
@@ -92,6 +100,9 @@ struct Group {
     group: OwnedFd,
     dir: OwnedFd,
     daemon: Arc<Daemon>,
+    keeper: Arc<Keeper>,
+    /// Hangs up once the daemon has gone and all locks have been returned.
+    ended: PipeReader,
     threads: AtomicUsize,
     idle: AtomicUsize,
     _open: mpsc::Sender<()>,
@@ -112,10 +123,8 @@ impl Group {
 
     fn answer(self: &Arc<Self>) {
         loop {
-            let mut fds = [
-                PollFd::new(&self.daemon.socket, PollFlags::RDHUP),
-                PollFd::new(&self.group, PollFlags::IN),
-            ];
+            let mut fds =
+                [PollFd::new(&self.ended, PollFlags::IN), PollFd::new(&self.group, PollFlags::IN)];
             if poll(&mut fds, Some(&IDLE_TIMEOUT)) == Ok(0) {
                 let retire = |idle| (idle > 1).then(|| idle - 1);
                 if self.idle.fetch_update(SeqCst, SeqCst, retire).is_ok() {
@@ -133,8 +142,24 @@ impl Group {
             if self.idle.fetch_sub(1, SeqCst) == 1 && self.threads.load(SeqCst) < MAX_THREADS {
                 let _ = self.add_thread();
             }
-            fanotify::allow_next(self.group.as_fd(), |file| drop(self.announce_exec(file)));
+            fanotify::allow_next(self.group.as_fd(), |opener| self.prepare(opener));
             self.idle.fetch_add(1, SeqCst);
+        }
+    }
+
+    fn prepare(self: &Arc<Self>, Opener { file, pid, is_exec }: Opener<'_>) {
+        let Ok(inode) = rustix::fs::fstat(file).map(|status| status.st_ino) else { return };
+        if let Some(table) = self.keeper.table(inode).filter(|_| pid != std::process::id()) {
+            // Returning locks opens the file, which another thread must allow, however many wait here.
+            self.threads.fetch_sub(1, SeqCst);
+            if self.idle.load(SeqCst) == 0 {
+                let _ = self.add_thread();
+            }
+            table.on_open();
+            self.threads.fetch_add(1, SeqCst);
+        }
+        if is_exec {
+            let _ = self.announce_exec(inode);
         }
     }
 
@@ -144,9 +169,9 @@ impl Group {
     }
 
     /// Lets the daemon give up the write access that it has for clients that have exited.
-    fn announce_exec(&self, file: BorrowedFd<'_>) -> io::Result<()> {
+    fn announce_exec(&self, inode: u64) -> io::Result<()> {
         let (reader, writer) = io::pipe()?;
-        self.daemon.send(&Message::Exec(rustix::fs::fstat(file)?.st_ino), &[writer.as_fd()])?;
+        self.daemon.send(&Message::Exec(inode), &[writer.as_fd()])?;
         drop(writer);
         becomes_readable(reader);
         Ok(())

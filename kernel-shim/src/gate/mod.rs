@@ -7,8 +7,11 @@
 //!
 //! It also sets mtime after direct writes. On a frozen volume that call cannot be interrupted, and a
 //! thread of the daemon's in it would keep the daemon from exiting, and all its leases held.
+//!
+//! And it keeps the [`locks`] of leased files, which must outlive the daemon.
 
 mod child;
+pub mod locks;
 
 use std::io::{self, Read};
 use std::net::Shutdown;
@@ -42,11 +45,12 @@ const BACKLOG_BYTES: usize = 16 << 20;
 /// What the gate tells the daemon.
 #[derive(Debug, Serialize, Deserialize)]
 enum Message {
-    /// Answers a ping, which is any byte.
+    /// Answers a ping, which is any byte. One that carries a descriptor starts a [`locks::Link`].
     Alive,
     Shutdown,
     /// Carries the write end of a pipe.
     Exec(u64),
+    LostLock(u64),
 }
 
 /// Something that the gate has found.
@@ -56,6 +60,8 @@ pub enum Event {
     Shutdown,
     /// Someone is about to execute the file with this number, and waits until `done` is closed.
     Exec { inode: u64, done: Option<OwnedFd> },
+    /// A lock of the client with this PASID could not be returned.
+    LostLock(u64),
 }
 
 /// Carries a descriptor to the gate for each file whose mtime is to be set, and an `errno` back.
@@ -172,6 +178,7 @@ impl Gate {
                 Ok((Message::Exec(inode), mut fds)) => {
                     report(Event::Exec { inode, done: fds.pop() });
                 }
+                Ok((Message::LostLock(client), _)) => report(Event::LostLock(client)),
                 Ok((Message::Shutdown, _)) => {
                     report(Event::Shutdown);
                     // When the group closes, the kernel allows whatever still waits.
@@ -183,7 +190,8 @@ impl Gate {
         }
     }
 
-    /// Has the process end, which it does once no opener is waiting for a lease.
+    /// Has the process end, which it does once it has returned all locks and no opener is waiting
+    /// for a lease.
     pub fn stop(&self) {
         self.stopping.store(true, SeqCst);
         let _ = self.socket.shutdown(Shutdown::Write);

@@ -114,18 +114,28 @@ impl AsFd for Changes {
     }
 }
 
+/// An open that is waiting for permission.
+#[derive(Clone, Copy, Debug)]
+pub struct Opener<'e> {
+    pub file: BorrowedFd<'e>,
+    pub pid: u32,
+    pub is_exec: bool,
+}
+
 /// Allows one waiting open, if there is one. The kernel opens the file for us first, which breaks
-/// the daemon's lease on it and blocks until that is released. For an `execve`, it calls
-/// `before_exec` with the file first.
-pub fn allow_next(group: BorrowedFd<'_>, before_exec: impl FnOnce(BorrowedFd<'_>)) {
+/// the daemon's lease on it and blocks until that is released. Then it calls `prepare`.
+pub fn allow_next(group: BorrowedFd<'_>, prepare: impl FnOnce(Opener<'_>)) {
     // SAFETY: zero is a valid event, and the kernel writes at most one. Its descriptor is ours to
     // close; the response only quotes its number.
     unsafe {
         let (group, mut event) = (group.as_raw_fd(), zeroed::<libc::fanotify_event_metadata>());
         if libc::read(group, (&raw mut event).cast(), size_of_val(&event)) > 0 && event.fd >= 0 {
-            if event.mask & libc::FAN_OPEN_EXEC_PERM != 0 {
-                before_exec(BorrowedFd::borrow_raw(event.fd));
-            }
+            let is_exec = event.mask & libc::FAN_OPEN_EXEC_PERM != 0;
+            prepare(Opener {
+                file: BorrowedFd::borrow_raw(event.fd),
+                pid: event.pid as u32,
+                is_exec,
+            });
             // Closed first, so that it cannot stop the lease once the outsider has left.
             libc::close(event.fd);
             let response = libc::fanotify_response { fd: event.fd, response: libc::FAN_ALLOW };

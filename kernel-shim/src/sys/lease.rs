@@ -32,6 +32,11 @@ pub fn release(file: BorrowedFd<'_>) {
     let _ = fcntl(file, libc::F_SETLEASE, libc::F_UNLCK);
 }
 
+/// Whether the file has no other description at this instant. For a process that blocks `SIGIO`.
+pub fn is_only_description(file: BorrowedFd<'_>) -> bool {
+    fcntl(file, libc::F_SETLEASE, libc::F_WRLCK).inspect(|_| release(file)).is_ok()
+}
+
 /// Whether the write lease is held, and no one is waiting for it to end.
 pub fn is_intact(file: BorrowedFd<'_>) -> bool {
     fcntl(file, libc::F_GETLEASE, 0) == Ok(libc::F_WRLCK)

@@ -16,6 +16,7 @@ mod isolation;
 mod leases;
 mod lifecycle;
 mod limits;
+mod locks;
 mod model;
 mod overhead;
 mod preload;

@@ -60,6 +60,8 @@ fn a_local_file_says_what_the_daemon_would_refuse() -> Result<()> {
     let inside = open(&rt, &volume.file("served/inside", b"a")?)?;
     ensure!(outside.route() == Route::Kernel(Reason::NotServed));
     inside.lock()?;
+    ensure!(inside.route() == Route::Kernel(Reason::NoGain));
+    let _duplicate = inside.try_clone()?.into_std()?;
     ensure!(inside.route() == Route::Kernel(Reason::Locked));
     daemon.kill()?;
     ensure!(inside.route() == Route::Kernel(Reason::NoDaemon));

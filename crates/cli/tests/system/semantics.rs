@@ -214,7 +214,6 @@ fn locks_exclude_other_processes() -> Result<()> {
     let (file, other) = (rig.direct(&path)?, rig.direct(&path)?);
     file.lock()?;
     ensure!(!is_free("-s") && matches!(other.try_lock_shared(), Err(TryLockError::WouldBlock)));
-    ensure!(file.route() == Route::Kernel(Reason::Locked), "{}", file.route());
     file.write_all_at(&bytes(1, 9000), 0)?;
     same(&contents(&other)?, &bytes(1, 9000))?;
     rig.daemon.restart()?;

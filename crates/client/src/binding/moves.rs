@@ -1,6 +1,5 @@
 //! Attaching a [`Binding`] to the daemon and detaching it, and what decides when.
 
-use std::fs;
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -12,6 +11,7 @@ use byway_route::{Cause, Decision, Policy, Reason, Route, Sample, Step};
 use parking_lot::RwLockWriteGuard;
 use rustix::fs::OFlags;
 
+use super::locks::Locks;
 use super::{Binding, Preference};
 use crate::{RECONNECT_AFTER, Urgency, Window, recall, sample, sys};
 
@@ -21,8 +21,8 @@ pub const CONTENDED: Reason = Reason::OpenElsewhere { process: None };
 /// A local file that has not been sampled for this long is given up to a recall.
 const IDLE: Duration = Duration::from_millis(50);
 /// The first and the longest pause before a file that the daemon could not serve is offered again.
-const FIRST_BACKOFF: Duration = Duration::from_millis(32);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+pub const FIRST_BACKOFF: Duration = Duration::from_millis(32);
+pub const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 
 /// When a file that wants the direct route is next offered to the daemon.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,15 +50,12 @@ pub struct Placement {
     backoff: Duration,
     /// When it was last attached, on the coarse clock.
     attached_at: u64,
-    /// Whether the description may hold a lock, and so must be kept.
-    is_locked: bool,
-    /// Threads that are waiting for a lock on the description.
-    lockers: u32,
+    pub locks: Locks,
 }
 
 impl Placement {
     #[inline]
-    pub fn new(is_locked: bool) -> Self {
+    pub fn new(is_adopted: bool) -> Self {
         Self {
             window: None,
             reason: None,
@@ -66,8 +63,7 @@ impl Placement {
             was_recalled: false,
             backoff: FIRST_BACKOFF,
             attached_at: 0,
-            is_locked,
-            lockers: 0,
+            locks: Locks::new(is_adopted),
         }
     }
 
@@ -75,6 +71,7 @@ impl Placement {
     #[inline]
     pub fn close(&mut self) {
         if let Some(window) = self.window.take() {
+            self.locks.close();
             let _ = window.close();
         }
     }
@@ -146,6 +143,7 @@ impl Binding {
             return Route::Kernel(self.reason_to_stay().unwrap_or(Cause::NotRegular.into()));
         }
         let urgency = if self.must_be_direct() { Urgency::Needed } else { Urgency::Optional };
+        self.offer_locks(&mut self.placement.write(), true);
         // The first round may only find out that the daemon has been restarted.
         for _ in 0..2 {
             let is_asked = self.must_be_direct() || self.key().is_some();
@@ -189,10 +187,10 @@ impl Binding {
         let Ok(session) = self.client.session(urgency) else { return Ok(Err(Reason::NoDaemon)) };
         if self.identity().and_then(|file| session.volume(file.device)).is_none() {
             return Ok(Err(Reason::NotServed));
-        } else if placement.is_locked || placement.lockers > 0 {
+        } else if placement.locks.keep_local(self.file.as_fd()) {
             return Ok(Err(Reason::Locked));
         }
-        match Window::open(&session, self.file.as_fd(), self.flags, urgency) {
+        match Window::open_despite_locks(&session, self.file.as_fd(), self.flags, urgency) {
             Err(_) if !session.is_alive() => Ok(Err(Reason::NoDaemon)),
             opened => opened,
         }
@@ -210,6 +208,7 @@ impl Binding {
         }
         let (reason, error) = match self.hand_over(placement, urgency) {
             Ok(Ok(window)) => {
+                placement.locks.offer(&window, true);
                 let route = window.attach(!self.is_lent.load(Relaxed));
                 if recall {
                     window.recall(&route);
@@ -233,7 +232,7 @@ impl Binding {
     /// the lease.
     fn hand_over(
         &self,
-        placement: &Placement,
+        placement: &mut Placement,
         urgency: Urgency,
     ) -> io::Result<Result<Window, Reason>> {
         let file = self.file.as_fd();
@@ -247,7 +246,8 @@ impl Binding {
             self.take_position()?;
             let cached = if self.must_be_direct() { 0 } else { sample::cached_bytes(file) };
             self.note_lost_write(Window::has_unreported_loss(file));
-            sys::replace_description(file, path.as_fd()).map(|()| cached)
+            placement.locks.leave(file, || sys::replace_description(file, path.as_fd()))?;
+            io::Result::Ok(cached)
         })();
         let cached = replaced.inspect_err(|_| self.note_lost_write(window.clone().close()))?;
         if self.preference != Preference::AlwaysDirect
@@ -268,10 +268,16 @@ impl Binding {
         if let Some(window) = &placement.window {
             // Nothing uses the new description until `key` says so, except a call that began before
             // the last attach. That one is concurrent with all the window's commands.
-            self.client.with_room(|| {
-                let file = window.reopen(self.file.as_fd(), self.flags)?;
-                sys::replace_description(self.file.as_fd(), file.as_fd())
+            let is_new = self.client.with_room(|| {
+                let (path, locked) = (self.file.as_fd(), placement.locks.description()?);
+                let is_new = locked.is_none();
+                let file = match locked {
+                    Some(file) => sys::set_flags(file.as_fd(), self.flags).map(|()| file)?,
+                    None => window.reopen(path, self.flags)?.into(),
+                };
+                sys::replace_description(path, file.as_fd()).map(|()| is_new)
             })?;
+            placement.locks.note_local(is_new);
             self.note_lost_write(placement.window.take().is_some_and(Window::close));
             self.key.store(0, Release);
             self.with_policy(Policy::note_local);
@@ -304,7 +310,10 @@ impl Binding {
 
     /// Why the file has no lease, if it has none after a moment.
     pub(super) fn await_lease(&self, window: &Window) -> Option<Reason> {
-        let recall = !self.placement.read_recursive().was_recalled;
+        let mut placement = self.placement.write();
+        self.offer_locks(&mut placement, false);
+        let recall = !placement.was_recalled;
+        drop(placement);
         match window.await_lease(recall) {
             Route::Direct => None,
             Route::Kernel(reason) => Some(reason),
@@ -383,46 +392,12 @@ impl Binding {
             return;
         }
         let Some(mut placement) = self.placement.try_write_for(IDLE) else { return };
+        self.offer_locks(&mut placement, false);
         let last_use = self.with_policy(|policy| policy.last_use()).unwrap_or(u64::MAX);
         let is_idle = sample::now().saturating_sub(last_use) > IDLE.as_nanos() as u64;
         let would_gain = self.with_policy(|policy| policy.would_gain()) == Some(true);
         if is_idle || would_gain || placement.is_wanted || self.must_be_direct() {
             let _ = self.attach(&mut placement, Urgency::Optional, false);
         }
-    }
-
-    /// Takes a lock with `lock`, on a description that is then kept until [`unlock`](Self::unlock).
-    pub fn lock<E>(
-        &self,
-        lock: impl FnOnce(&fs::File) -> Result<(), E>,
-    ) -> io::Result<Result<(), E>> {
-        if !self.is_movable() {
-            return Ok(lock(&self.file));
-        }
-        let mut placement = self.placement.write();
-        if placement.window.is_some() {
-            self.detach(&mut placement, Reason::Locked, Retry::Soon)?;
-        }
-        placement.lockers += 1;
-        let result = RwLockWriteGuard::unlocked(&mut placement, || lock(&self.file));
-        placement.lockers -= 1;
-        placement.is_locked |= result.is_ok();
-        Ok(result)
-    }
-
-    /// Releases the lock. The file stays local a little longer, in case it is locked again.
-    pub fn unlock(&self) -> io::Result<()> {
-        if !self.is_movable() {
-            return self.file.unlock();
-        }
-        let mut placement = self.placement.write();
-        if placement.window.is_none() {
-            self.file.unlock()?;
-            placement.is_locked = false;
-            if self.retry_at.load(Relaxed) != NEVER {
-                self.note_local(&mut placement, Reason::Locked, Retry::Soon);
-            }
-        }
-        Ok(())
     }
 }

@@ -2,12 +2,13 @@
 
 pub(crate) mod chain;
 mod disk;
+mod lock;
 mod stream;
 mod transfer;
 
-use std::fs::{self, FileTimes, Metadata, Permissions, TryLockError};
+use std::fs::{self, FileTimes, Metadata, Permissions};
 use std::io::{self, Seek};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,6 +21,7 @@ use byway_route::Route;
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::{Errno, ReadWriteFlags};
 
+pub use self::lock::RangeLock;
 use self::stream::Stream;
 use crate::Runtime;
 
@@ -49,11 +51,8 @@ impl AsRef<Binding> for File {
 
 impl File {
     pub(crate) fn adopt(runtime: &Runtime, mut file: fs::File) -> io::Result<Self> {
-        // Only here does the kernel say whether this very description holds a lock.
-        let info = fs::read_to_string(format!("/proc/thread-self/fdinfo/{}", file.as_raw_fd()));
-        let is_locked = info.is_ok_and(|info| info.contains("\nlock:"));
         let (flags, position) = (rustix::fs::fcntl_getfl(&file)?, file.stream_position());
-        let (file, state) = ((file, flags), (position.unwrap_or(0), is_locked));
+        let (file, state) = ((file, flags), (position.unwrap_or(0), true));
         let binding = OwnedBinding::new(&runtime.client, file, state, runtime.preference())?;
         // From here on the position is ours, and a duplicate that moves the kernel's does no harm.
         binding.is_movable();
@@ -197,31 +196,6 @@ impl File {
     /// As [`std::fs::File::set_modified`].
     pub fn set_modified(&self, time: SystemTime) -> io::Result<()> {
         self.set_times(FileTimes::new().set_modified(time))
-    }
-
-    /// As [`std::fs::File::lock`]. A locked file is on the local route until it is unlocked.
-    pub fn lock(&self) -> io::Result<()> {
-        self.binding().lock(fs::File::lock)?
-    }
-
-    /// As [`std::fs::File::lock_shared`].
-    pub fn lock_shared(&self) -> io::Result<()> {
-        self.binding().lock(fs::File::lock_shared)?
-    }
-
-    /// As [`std::fs::File::try_lock`].
-    pub fn try_lock(&self) -> Result<(), TryLockError> {
-        self.binding().lock(fs::File::try_lock).map_err(TryLockError::Error)?
-    }
-
-    /// As [`std::fs::File::try_lock_shared`].
-    pub fn try_lock_shared(&self) -> Result<(), TryLockError> {
-        self.binding().lock(fs::File::try_lock_shared).map_err(TryLockError::Error)?
-    }
-
-    /// As [`std::fs::File::unlock`].
-    pub fn unlock(&self) -> io::Result<()> {
-        self.binding().unlock()
     }
 
     #[inline]
