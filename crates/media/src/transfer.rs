@@ -15,7 +15,8 @@ use crate::backend::Backends;
 use crate::uring::{InFlight, Io};
 use crate::{Buffer, DmaMappings, Medium, Ring, copy_buffers};
 
-/// Limits on what is in flight, which bound both memory and the time that draining takes.
+/// Limits on what is in flight, which bound both memory and the time that draining takes. Each medium
+/// has its own, so that one that has stalled holds up no other.
 const MAX_TRANSFERS: usize = 1024;
 const MAX_BYTES: usize = 32 << 20;
 /// Bounce buffers of this size are kept for reuse.
@@ -208,7 +209,8 @@ pub struct Transfers<B> {
     pub(crate) backends: Backends,
     transfers: Slab<Transfer<B>>,
     ios: InFlight,
-    bytes: usize,
+    /// For each medium, how many transfers it has in flight, and their bytes.
+    loads: Vec<(usize, usize)>,
     spare_bounces: Vec<Span>,
 }
 
@@ -220,7 +222,7 @@ impl<B: Buffer> Transfers<B> {
             backends: Backends::new(media)?,
             transfers: Slab::new(),
             ios: InFlight::default(),
-            bytes: 0,
+            loads: vec![(0, 0); media.len()],
             spare_bounces: Vec::new(),
         })
     }
@@ -254,9 +256,10 @@ impl<B: Buffer> Transfers<B> {
         self.ring.wait(timeout);
     }
 
-    /// Whether new work should wait for some transfer to end.
-    pub fn is_full(&self) -> bool {
-        self.transfers.len() >= MAX_TRANSFERS || self.bytes >= MAX_BYTES
+    /// Whether new work for `medium` should wait for one of its transfers to end.
+    pub fn is_full(&self, medium: usize) -> bool {
+        let (transfers, bytes) = self.loads[medium];
+        transfers >= MAX_TRANSFERS || bytes >= MAX_BYTES
     }
 
     /// Starts a transfer. Returns its outcome if it has ended already; otherwise
@@ -267,7 +270,8 @@ impl<B: Buffer> Transfers<B> {
         if transfer.needs_bounce() {
             transfer.outcome = self.give_bounce(&mut transfer);
         }
-        self.bytes += transfer.len;
+        let load = &mut self.loads[transfer.request.medium];
+        *load = (load.0 + 1, load.1 + transfer.len);
         let index = self.transfers.insert(transfer);
         let transfer = &mut self.transfers[index];
         if transfer.outcome.is_ok() {
@@ -318,7 +322,8 @@ impl<B: Buffer> Transfers<B> {
 
     fn remove(&mut self, index: usize) -> usize {
         let transfer = self.transfers.remove(index);
-        self.bytes -= transfer.len;
+        let load = &mut self.loads[transfer.request.medium];
+        *load = (load.0 - 1, load.1 - transfer.len);
         if let Some(bounce) = transfer.bounce
             && bounce.view().len() == BOUNCE_BYTES
             && self.spare_bounces.len() < SPARE_BOUNCES

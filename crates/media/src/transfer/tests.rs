@@ -173,3 +173,22 @@ fn parts_of_sectors_and_holes_move_exactly_their_bytes() {
     assert_eq!(fixture.finish(|_, result| result).1, Ok(()));
     assert_eq!(contents(&buffer), [&[0; 100], &model[1024..1536], &[0; 30], &[0xff; 58]].concat());
 }
+
+#[test]
+fn a_medium_that_is_full_leaves_room_on_another() {
+    let mut fixture = Fixture::new();
+    let medium = || {
+        let (fd, align) = (fixture.image.try_clone().unwrap().into(), SECTOR);
+        Medium::Block { fd, start: 0, align, write_align: align, nvme_path: None }
+    };
+    fixture.transfers = Transfers::new(&[medium(), medium()]).unwrap();
+    let buffer = memory(&[0; SECTOR]);
+    for key in 0..MAX_TRANSFERS {
+        fixture.start(key, Op::Read, &[(Some(0), SECTOR)], &buffer);
+    }
+    assert!(fixture.transfers.is_full(0) && !fixture.transfers.is_full(1));
+    for _ in 0..MAX_TRANSFERS {
+        assert_eq!(fixture.finish(|_, result| result).1, Ok(()));
+        assert!(!fixture.transfers.is_full(0));
+    }
+}

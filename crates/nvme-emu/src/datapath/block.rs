@@ -100,7 +100,7 @@ impl BlockIo {
     pub fn start<'g>(&mut self, Transfer { command, request }: Transfer) -> Progress<'g> {
         let Pending { sectors, moved, window, .. } = &command;
         let is_partial = sectors.end - sectors.start != *moved as u64;
-        if self.transfers.is_full()
+        if self.transfers.is_full(request.medium)
             || (request.op == media::Op::Write
                 && !window.file.state.try_start_write(sectors, is_partial))
         {
