@@ -82,11 +82,18 @@ pub fn drop_cache(path: &Path) -> Result<()> {
     Ok(rustix::fs::fadvise(File::open(path)?, 0, None, rustix::fs::Advice::DontNeed)?)
 }
 
-/// Options for reading that fail unless the file takes the direct route. Every cell that measures
-/// the device opens its files with these.
-pub fn direct_options(runtime: &byway::Runtime) -> byway::OpenOptions {
+/// Options for reading that fail unless the file takes the direct route.
+pub fn cached_options(runtime: &byway::Runtime) -> byway::OpenOptions {
     let mut options = runtime.options();
     options.read(true).require_direct(true);
+    options
+}
+
+/// The same with `O_DIRECT`, which bypasses the read cache. Every cell that measures the device opens
+/// its files with these.
+pub fn direct_options(runtime: &byway::Runtime) -> byway::OpenOptions {
+    let mut options = cached_options(runtime);
+    options.custom_flags(libc::O_DIRECT);
     options
 }
 
@@ -155,9 +162,14 @@ impl Dataset {
         Ok(Self { site, ours, plain, size: shape.size })
     }
 
-    /// Byway's file, on the direct route.
+    /// Byway's file, on the direct route and with no read cache.
     pub fn open(&self) -> Result<byway::File> {
         open_direct(&self.site.runtime, &self.ours)
+    }
+
+    /// The same through the read cache, which may be empty.
+    pub fn open_cached(&self) -> Result<byway::File> {
+        Ok(cached_options(&self.site.runtime).open(&self.ours)?)
     }
 
     /// The baselines' file: cached on a RAM-backed volume, `O_DIRECT` on a disk.

@@ -3,6 +3,7 @@
 mod asynchronous;
 mod attach;
 mod busy;
+mod cached;
 pub(crate) mod chains;
 mod disks;
 mod everyday;
@@ -23,6 +24,7 @@ use crate::{Suite, site};
 /// Each module's function that declares its cells, in the order of running.
 #[rustfmt::skip]
 pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
+    cached::cells,
     random::cells,
     disks::cells,
     extents::cells,

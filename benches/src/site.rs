@@ -150,6 +150,7 @@ pub(crate) fn daemon(args: &[OsString]) -> Result<()> {
             Some(("timing-model", model)) => {
                 config.timing = Some(model.parse().map_err(anyhow::Error::msg)?)
             }
+            Some(("cache-size", bytes)) => config.cache_size = bytes.parse()?,
             _ => bail!("unknown setting {setting:?}"),
         }
     }

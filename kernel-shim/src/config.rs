@@ -26,11 +26,13 @@ pub struct Config {
     pub poller_cpus: Vec<usize>,
     /// Their nice value, -20 by default: every client waits while a poller is off its core.
     pub poller_nice: i32,
+    /// The most memory for the read cache; zero for none. By default an eighth of what there is.
+    pub cache_size: u64,
     /// What a user that is not among the tenants may hold.
     pub limits: Limits,
     /// Users and sockets with settings of their own.
     pub tenants: Vec<TenantConfig>,
-    /// Slows RAM-backed volumes down to a modelled device. Off by default.
+    /// Slows RAM-backed volumes down to a modelled device, with no read cache. Off by default.
     pub timing: Option<Timing>,
 }
 
@@ -45,6 +47,7 @@ impl Config {
             pollers: NonZeroUsize::MIN,
             poller_cpus: Vec::new(),
             poller_nice: -20,
+            cache_size: byway_cache::default_size(),
             limits: Limits::default(),
             tenants: Vec::new(),
             timing: None,

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use byway_cache::Cache;
 use byway_nvme::control::{self, Reply};
 use byway_nvme::losses::Losses;
 use byway_nvme_emu::{Claim, Device, Hold, OpCounts, spawn_vital};
@@ -38,6 +39,8 @@ pub struct Clients {
     pub sessions: BTreeMap<u64, Arc<Session>>,
     /// The commands of clients that have left.
     pub past_ops: OpCounts,
+    /// Their hits in the read cache.
+    pub past_hits: u64,
 }
 
 /// What every client's thread uses.
@@ -45,6 +48,7 @@ pub struct Clients {
 pub struct Shared {
     pub dirs: Vec<ServedDir>,
     pub files: Arc<Files>,
+    pub cache: Option<Arc<Cache>>,
     pub tenants: Tenants,
     pub clients: Mutex<Clients>,
     pub routed: crate::session::routing::RoutedDisks,
@@ -81,6 +85,7 @@ impl Daemon {
             .map_err(|errno| kernel("descriptors")(errno.into()))?;
         // Inherited by our threads, whose naps while a revocation waits are shorter than the default slack.
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(2000));
+        let cache = new_cache(&config);
         let tenants = Tenants::new(config.tenants, config.limits)?;
         let (dirs, media) = served::open_all(&config.dirs, config.trust_users)?;
         let files = Files::new(
@@ -99,6 +104,7 @@ impl Daemon {
         let shared = Arc::new(Shared {
             dirs,
             files,
+            cache,
             tenants,
             clients: Mutex::default(),
             routed: Mutex::default(),
@@ -150,6 +156,10 @@ impl Daemon {
         self.threads.push(Monitor::start(files)?);
         let watchdog = Arc::clone(&files.watchdog);
         self.threads.push(spawn_vital("byway-watchdog", move || watchdog.run())?);
+        if let Some(cache) = self.shared.cache.clone() {
+            let run = move || cache.run().unwrap_or_else(|error| warn_uncached(&error));
+            self.threads.push(spawn_vital("byway-cache", run)?);
+        }
         for services in files.services.values() {
             let (services, shared) = (Arc::clone(services), Arc::clone(&self.shared));
             let serve = move || services.serve_gate(&shared.files, |it| shared.disconnect(it));
@@ -185,6 +195,9 @@ impl Drop for Daemon {
         }
         files.monitor.stop();
         files.watchdog.stop();
+        if let Some(cache) = &self.shared.cache {
+            cache.stop();
+        }
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
         // A thread that is just ending may keep a gate from being dropped before the program exits.
         files.services.values().for_each(|services| services.gate.wait());
@@ -264,9 +277,21 @@ impl Shared {
         clients.sessions.remove(&session.pasid.0);
         clients.past_ops.direct += ops.direct;
         clients.past_ops.relayed += ops.relayed;
+        clients.past_hits = clients.past_hits.saturating_add(session.cache_hits());
         let _ = session.socket.shutdown(Shutdown::Both);
         self.client_left.notify_all();
     }
+}
+
+/// The read cache, if one is wanted and can be had.
+fn new_cache(config: &Config) -> Option<Arc<Cache>> {
+    let folder =
+        config.socket.parent().filter(|_| config.cache_size > 0 && config.timing.is_none());
+    Cache::new(config.cache_size, folder?).inspect_err(warn_uncached).ok()
+}
+
+fn warn_uncached(error: &io::Error) {
+    tracing::warn!("there is no read cache, which needs mount(2) and a robust futex: {error}");
 }
 
 fn listen(path: &Path, mode: u32) -> Result<UnixListener, StartError> {

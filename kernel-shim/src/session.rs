@@ -2,6 +2,7 @@
 
 mod disk;
 mod locks;
+mod read_cache;
 pub mod routing;
 mod running;
 
@@ -25,6 +26,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
+use self::read_cache::HitCounter;
 use self::running::Running;
 use crate::credentials::Credentials;
 use crate::daemon::Shared;
@@ -75,6 +77,7 @@ pub struct Session {
     disk: Mutex<disk::Hosts>,
     routing: routing::Roles,
     recalls: Mutex<Option<Subscription>>,
+    hits: OnceLock<HitCounter>,
     opens: Mutex<HashMap<WindowId, Open>>,
 }
 
@@ -98,6 +101,7 @@ impl Session {
             disk,
             routing: routing::Roles::default(),
             recalls: Mutex::default(),
+            hits: OnceLock::new(),
             opens,
         }
     }
@@ -203,6 +207,7 @@ impl Session {
                     .map(|dir| ServedVolume {
                         device: dir.volume.device,
                         is_in_memory: dir.volume.is_in_memory(),
+                        cache_size: shared.cache.as_ref().map_or(0, |cache| cache.budget()),
                     })
                     .collect();
                 let losses = shared.files.losses.as_fd().try_clone_to_owned()?;
@@ -249,6 +254,7 @@ impl Session {
                 }
                 return Ok((Reply::Done, vec![reopen(theirs, flags)?]));
             }
+            Request::Cache { window, load } => return self.share_cache(shared, window, load),
             Request::Close(window) => {
                 let open = self.opens.lock().remove(&window).ok_or_else(no_such_window)?;
                 self.detach_disk(|source| source == Source::File(window));

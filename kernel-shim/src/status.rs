@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Weak;
 
+use byway_cache::Cache;
 use byway_iommu_model::Reader;
 use byway_nvme::control::{ClientStatus, Status, TenantStatus, VolumeStatus};
 use byway_nvme::traffic::Traffic;
@@ -77,15 +78,20 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
             *by_file.entry(inode).or_insert_with(Traffic::default) += &traffic;
         }
     }
-    let (sessions, mut total) = {
+    let (sessions, mut total, mut hits) = {
         let clients = shared.clients.lock();
-        (clients.sessions.values().cloned().collect::<Vec<_>>(), clients.past_ops)
+        (
+            clients.sessions.values().cloned().collect::<Vec<_>>(),
+            clients.past_ops,
+            clients.past_hits,
+        )
     };
     let (mut clients, mut files) = (Vec::new(), BTreeMap::new());
     for session in sessions {
         let (ops, opens) = (session.ops(), session.files());
         total.direct += ops.direct;
         total.relayed += ops.relayed;
+        hits = hits.saturating_add(session.cache_hits());
         // A connection that only asks questions has no controller and no file, and is no client.
         let controllers = session.clients();
         if !(controllers.is_empty() && opens.is_empty())
@@ -118,6 +124,10 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
     let mut status = Status::default();
     (status.direct_ops, status.kernel_ops) = (total.direct, total.relayed);
     status.pid = std::process::id();
+    let (usage, cache) =
+        (shared.cache.as_deref().map(Cache::usage).unwrap_or_default(), &mut status.cache);
+    (cache.bytes, cache.limit_bytes, cache.hits, cache.misses) =
+        (usage.bytes, usage.limit, hits, usage.misses);
     status.volumes = shared.dirs.iter().map(volume_status).collect();
     (status.tenants, status.clients) = (tenants, clients);
     status.files = files.into_iter().map(|(_, file)| file).collect();

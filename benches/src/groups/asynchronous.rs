@@ -14,7 +14,7 @@ use crate::load::{Cursor, Load, blocking, queued};
 use crate::{Backing, Cell, Contender, KIB, Lab, Suite};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Flavor {
+pub(super) enum Flavor {
     CurrentThread,
     MultiThread,
 }
@@ -50,13 +50,15 @@ pub(super) fn cells(suite: &mut Suite) {
     }
 }
 
-fn random(lab: &mut Lab, backing: Backing, flavor: Flavor, load: Load) -> Result<Cell> {
-    let data = Dataset::get(lab, Shape::fresh(backing, lab.options.file_size))?;
-    let (size, file) = (data.size, Arc::new(File::from(data.open()?)));
-    let has_targets = load.depth == 32 && backing == Backing::Ram;
-    let shared = Arc::clone(&file);
-    let ours = tasks(flavor, load, move |ops| {
-        let file = Arc::clone(&shared);
+/// `load.depth` tasks that each read at random.
+pub(super) fn reads(
+    flavor: Flavor,
+    file: Arc<File>,
+    load: Load,
+    size: u64,
+) -> Result<impl Contender> {
+    tasks(flavor, load, move |ops| {
+        let file = Arc::clone(&file);
         async move {
             let (mut cursor, mut buffer) = (Cursor::new(load, size), vec![0; load.len]);
             for _ in 0..ops {
@@ -66,7 +68,14 @@ fn random(lab: &mut Lab, backing: Backing, flavor: Flavor, load: Load) -> Result
             }
             Ok(())
         }
-    })?;
+    })
+}
+
+fn random(lab: &mut Lab, backing: Backing, flavor: Flavor, load: Load) -> Result<Cell> {
+    let data = Dataset::get(lab, Shape::fresh(backing, lab.options.file_size))?;
+    let (size, file) = (data.size, Arc::new(File::from(data.open()?)));
+    let has_targets = load.depth == 32 && backing == Backing::Ram;
+    let ours = reads(flavor, Arc::clone(&file), load, size)?;
     let plain = Arc::new(data.open_plain()?);
     let theirs = tasks(flavor, load, move |ops| {
         let mut owned = data::buffer(load.len).map(|buffer| (Arc::clone(&plain), buffer));

@@ -70,14 +70,14 @@ fn timed_reads(file: &impl FileExt, size: u64, duration: Duration) -> Result<Lat
 }
 
 /// What some threads did together.
-struct Readers {
-    latencies: Latencies,
+pub(super) struct Readers {
+    pub latencies: Latencies,
     /// The mean of the threads' reads over the least.
     imbalance: f64,
     cpu_micros_per_read: f64,
 }
 
-fn read_on_threads(
+pub(super) fn read_on_threads(
     data: &Dataset,
     file: &(impl FileExt + Sync),
     threads: usize,
@@ -131,7 +131,7 @@ fn many_threads(lab: &mut Lab) -> Result<Cell> {
 }
 
 /// Runs `contender` with this thread and all of process `pid`'s on one CPU.
-fn confined(pid: u32, mut contender: impl Contender) -> impl Contender {
+pub(super) fn confined(pid: u32, mut contender: impl Contender) -> impl Contender {
     SelfTimed(move |ops, meter| {
         let move_to = |cpus: &CpuSet| -> Result<()> {
             for task in std::fs::read_dir(format!("/proc/{pid}/task"))? {
@@ -213,7 +213,7 @@ impl Hogs {
     }
 }
 
-fn beside_hogs(mut contender: impl Contender) -> Result<impl Contender> {
+pub(super) fn beside_hogs(mut contender: impl Contender) -> Result<impl Contender> {
     let mut hogs = Hogs::new()?;
     Ok(SelfTimed(move |ops, meter| hogs.beside(|| contender.run(ops, meter))))
 }

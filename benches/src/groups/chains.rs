@@ -103,7 +103,7 @@ impl Database {
         if lab.options.file_size < GIB { 4 } else { 5 }
     }
 
-    fn get(lab: &mut Lab, backing: Backing) -> Result<Rc<Self>> {
+    pub fn get(lab: &mut Lab, backing: Backing) -> Result<Rc<Self>> {
         let db = lab.shared(&format!("database in {backing:?}"), |lab| {
             let (levels, copies) = (Self::levels(lab), if backing == Backing::Ram { 2 } else { 1 });
             let db = Self::write(lab.site(backing, copies * kv::dimensions(levels)?.1)?, levels)?;

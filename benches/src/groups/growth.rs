@@ -70,7 +70,7 @@ fn append_to_large(lab: &mut Lab) -> Result<Cell> {
     let contender = |name, size, extents| {
         let path = site.dir.join(name);
         data::write_file(&path, size, extents)?;
-        let file = data::direct_options(&site.runtime).append(true).open(path)?;
+        let file = data::cached_options(&site.runtime).append(true).open(path)?;
         appender(file, size)
     };
     Ok(Cell::on(&site)

@@ -1,4 +1,4 @@
-//! Random reads and overwrites of one large file, on the direct route.
+//! Random reads and overwrites of one large file, by the device, with no read cache.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -64,7 +64,8 @@ fn in_ram(lab: &mut Lab, load: Load, targets: Targets) -> Result<Cell> {
         cell = cell.reference("mmap, one core", mapped(&data.open_plain()?, load)?);
     }
     if load.depth == 1 {
-        cell = cell.byway("Queue", queued(&data.site.runtime, data.open()?, load, data.size)?);
+        cell = cell
+            .byway("Queue, uncached", queued(&data.site.runtime, data.open()?, load, data.size)?);
     }
     if targets.spdk.is_some()
         && let Some(spdk) = Spdk::get(lab, data.size)?
@@ -102,10 +103,11 @@ pub fn against_kernel(data: &Dataset, load: Load, target: Option<f64>) -> Result
     if load.depth == 1 {
         let (ours, theirs) = if load.is_write { ("write", "pwrite") } else { ("read", "pread") };
         let kernel = blocking(plain, load, size)?;
-        let cell = cell.byway(format!("File::{ours}_at"), blocking(data.open()?, load, size)?);
+        let cell =
+            cell.byway(format!("File::{ours}_at, uncached"), blocking(data.open()?, load, size)?);
         return Ok(cell.baseline(format!("{theirs}, {how}"), kernel).target(target));
     }
-    let cell = cell.byway("Queue", queued(&data.site.runtime, data.open()?, load, size)?);
+    let cell = cell.byway("Queue, uncached", queued(&data.site.runtime, data.open()?, load, size)?);
     let kernel = uring(&plain, load, Submitter::Caller)?;
     let mut cell = cell.baseline(format!("io_uring, {how}"), kernel).target(target);
     if writes_to_cache {

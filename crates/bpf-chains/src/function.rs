@@ -1,10 +1,11 @@
 //! A storage function, as the application that wrote it holds it.
 
+use std::cell::Cell;
 use std::fmt;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use crate::chain::{Chain, Failure, INTERFACE, MAX_FILES, MAX_READ_BYTES, Read, SCRATCH_BYTES};
 use crate::{Engine, Fault, Image, Invalid, Linked, Program, SourceLine};
@@ -22,8 +23,6 @@ struct Shared {
     in_kernel: bool,
     /// For chains that run in this process.
     engine: OnceLock<Box<dyn Engine>>,
-    /// Finished chains, whose arenas the next ones reuse.
-    pool: Mutex<Vec<Chain>>,
 }
 
 /// One chain to run.
@@ -105,7 +104,6 @@ impl Shared {
             message: None,
             in_kernel: false,
             engine: OnceLock::new(),
-            pool: Mutex::default(),
         })
     }
 }
@@ -179,6 +177,17 @@ impl Function {
         io::Error::new(io::ErrorKind::InvalidData, error)
     }
 
+    /// Whether a chain can start in this process without waiting for the compiler.
+    #[inline]
+    pub fn is_prepared(&self) -> bool {
+        self.0.engine.get().is_some()
+    }
+
+    /// Compiles it for this process, as its first chain here would.
+    pub fn prepare(&self) -> io::Result<()> {
+        self.engine().map(drop)
+    }
+
     fn engine(&self) -> io::Result<&dyn Engine> {
         if let Some(engine) = self.0.engine.get() {
             return Ok(&**engine);
@@ -243,9 +252,13 @@ impl Request<'_> {
         self.check().and(Self::check_files(files))?;
         let function = self.function;
         let engine = function.engine()?;
-        let pool = || function.0.pool.lock().unwrap_or_else(PoisonError::into_inner);
-        let chain = pool().pop();
-        let mut chain = chain.unwrap_or_else(|| Chain::new(function.program()));
+        thread_local! {
+            /// The chain that this thread ran last, whose arena the next reuses.
+            static LAST: Cell<Option<Box<Chain>>> = const { Cell::new(None) };
+        }
+        let last = LAST.try_with(Cell::take).ok().flatten();
+        let mut chain = last.unwrap_or_else(|| Chain::new(function.program()).into());
+        chain.assign(function.program());
         let input = chain.start_across(files, self.first, self.input.len());
         input.expect("the request was checked").copy_from_slice(self.input);
         let outcome = chain.finish(engine, read_at).and_then(|outcome| {
@@ -254,7 +267,7 @@ impl Request<'_> {
             output.ok_or_else(|| Self::no_room(result.len()))?.copy_from_slice(result);
             Ok(result.len())
         });
-        pool().push(chain);
+        let _ = LAST.try_with(|last| last.set(Some(chain)));
         outcome
     }
 }

@@ -36,18 +36,28 @@ impl Rates {
     }
 }
 
+/// What the read cache did in an interval.
+#[derive(serde::Serialize)]
+pub struct CacheRates {
+    pub hits_per_second: f64,
+    /// From 0 to 1.
+    pub hit_rate: Option<f64>,
+}
+
 /// The status at the end of an interval, and the rates of its entries, in their order.
 pub struct Interval {
     pub status: Status,
+    pub cache: CacheRates,
     pub tenants: Vec<Rates>,
     pub clients: Vec<Rates>,
     pub files: Vec<Rates>,
 }
 
 impl Interval {
-    /// The status, with `live` added to each tenant, client and file.
+    /// The status, with `live` added to the cache and to each tenant, client and file.
     pub fn to_json(&self) -> Result<serde_json::Value> {
         let mut json = serde_json::to_value(&self.status)?;
+        json["cache"]["live"] = serde_json::to_value(&self.cache)?;
         for (list, rates) in
             [("tenants", &self.tenants), ("clients", &self.clients), ("files", &self.files)]
         {
@@ -80,6 +90,11 @@ impl Watch {
             before = Status::default();
         }
         Ok(Interval {
+            cache: CacheRates {
+                hits_per_second: status.cache.hits.saturating_sub(before.cache.hits) as f64
+                    / seconds,
+                hit_rate: status.cache.hit_rate_since(&before.cache),
+            },
             tenants: rates(&before.tenants, &status.tenants, seconds, |it| (&it.name, &it.traffic)),
             clients: rates(&before.clients, &status.clients, seconds, |it| (it.id, &it.traffic)),
             files: rates(&before.files, &status.files, seconds, |it| {

@@ -95,11 +95,12 @@ fn preload(command: &mut Command, args: &Args, statistics: Option<OsString>) -> 
     {
         return Err(error).context("the daemon may be stopped");
     }
-    let served = args.socket.connect()?.status()?.volumes;
+    let status = args.socket.connect()?.status()?;
+    let (served, cache_size) = (status.volumes, status.cache.limit_bytes);
     let volumes =
         served.iter().filter(|volume| volume.unsupported.is_none()).filter_map(|volume| {
             let device = std::fs::metadata(&volume.dir).ok()?.dev();
-            Some(Volume { device, is_in_memory: volume.medium == "memory" })
+            Some(Volume { device, is_in_memory: volume.medium == "memory", cache_size })
         });
     let settings = Settings {
         socket: std::path::absolute(args.socket.path())?.into(),

@@ -1,6 +1,7 @@
 //! `byway status`.
 
 use anyhow::Result;
+use byway::CacheStatus;
 
 use crate::daemon::Socket;
 use crate::live::Watch;
@@ -27,6 +28,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut status = watch.status;
     let (direct, kernel) = (status.direct_ops, status.kernel_ops);
     say!("Daemon {}: {direct} direct operations, {kernel} relayed", status.pid)?;
+    say!("{}", cache_line(&status.cache, status.cache.hit_rate_since(&CacheStatus::default())))?;
     let volumes = status.volumes.into_iter().map(|volume| {
         let state = match volume.unsupported {
             Some(why) => format!("local route only: {why}"),
@@ -52,6 +54,13 @@ pub fn run(args: Args) -> Result<()> {
         [file.path, file.opens.to_string(), file.extents.to_string(), file.route.to_string()]
     });
     table(["FILE", "OPENS", "EXTENTS", "ROUTE"], files)
+}
+
+/// The read cache's size, and `hit_rate` if it has been read.
+pub fn cache_line(cache: &CacheStatus, hit_rate: Option<f64>) -> String {
+    let hits = hit_rate.map(|rate| format!(", {:.1}% hits", (rate * 1000.0).floor() / 10.0));
+    let (held, limit) = (size::show(cache.bytes), size::show(cache.limit_bytes));
+    format!("Read cache: {held} of {limit}{}", hits.unwrap_or_default())
 }
 
 /// Prints aligned columns, or nothing if there are no rows.

@@ -10,7 +10,7 @@ use byway_units::{digits, time};
 use crate::daemon::Socket;
 use crate::live::{Interval, Rates, Watch};
 use crate::size;
-use crate::status::table_lines;
+use crate::status::{cache_line, table_lines};
 
 const TITLES: [&str; 7] = ["OPS/S", "DIRECT", "READ/S", "WRITE/S", "P50", "P99", "P99.9"];
 
@@ -49,9 +49,11 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn report(Interval { status, tenants, clients, files }: &Interval) -> Vec<String> {
+fn report(Interval { status, cache, tenants, clients, files }: &Interval) -> Vec<String> {
     let total = tenants.iter().fold(0.0, |total, rates| total + rates.ops_per_second);
     let mut lines = vec![format!("Daemon {}: {} operations a second", status.pid, count(total))];
+    let hits = count(cache.hits_per_second);
+    lines.push(format!("{}; {hits} hits a second", cache_line(&status.cache, cache.hit_rate)));
     if tenants.len() > 1 {
         let labels = status.tenants.iter().map(|it| [it.name.clone(), it.weight.to_string()]);
         lines.extend(busiest_first(["TENANT", "WEIGHT"], tenants, labels));

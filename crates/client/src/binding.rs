@@ -4,6 +4,7 @@
 //! an `O_PATH` description, which does not stop the lease. So a local operation needs no lock: if
 //! it races with a move it fails with `EBADF`, and runs again.
 
+mod cached;
 mod locks;
 mod moves;
 
@@ -25,7 +26,7 @@ use spin::mutex::SpinMutex;
 use self::moves::{NEVER, Placement, Retry};
 use crate::command::final_result;
 use crate::sample::{self, Timer};
-use crate::{BlockingQueue, Client, Failure, Urgency, Window, WindowKey, recall};
+use crate::{BlockingQueue, Client, Failure, ReadCache, Urgency, Window, WindowKey, recall};
 
 /// The [`position`](Binding::position) of a file whose description has it.
 const KERNEL_POSITION: u64 = u64::MAX;
@@ -83,6 +84,7 @@ pub struct Binding {
     /// Only a file with an identity has this locked for writing.
     placement: RwLock<Placement>,
     policy: SpinMutex<Policy>,
+    cache: ReadCache,
 }
 
 /// The owner of a [`Binding`]. The file is closed by the time that this has been dropped.
@@ -118,6 +120,7 @@ impl OwnedBinding {
             position: position.into(),
             placement: RwLock::new(Placement::new(is_adopted)),
             policy: SpinMutex::new(policy),
+            cache: ReadCache::new(),
         });
         if client.can_connect() {
             client.registry.add(&binding);

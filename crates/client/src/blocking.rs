@@ -177,7 +177,7 @@ impl BlockingQueue {
 
 /// Copies `from` into `bufs`, starting `skip` bytes into them.
 #[inline]
-fn scatter(mut from: View<'_>, bufs: &mut [IoSliceMut<'_>], mut skip: usize) {
+pub(crate) fn scatter(mut from: View<'_>, bufs: &mut [IoSliceMut<'_>], mut skip: usize) {
     for buf in bufs {
         let start = skip.min(buf.len());
         let len = from.len().min(buf.len() - start);

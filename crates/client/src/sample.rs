@@ -6,9 +6,12 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use byway_nvme::control::ServedVolume;
 use byway_route::{Facts, Operation, Sample};
-use rustix::fs::Advice;
+use rustix::fs::{Advice, OFlags};
 use rustix::time::{ClockId, clock_gettime};
+
+use crate::ReadCache;
 
 /// The monotonic clock, in nanoseconds.
 #[inline]
@@ -57,14 +60,20 @@ impl Timer {
 }
 
 /// The facts about a file on a served volume. With `is_polled`, a poller is running for it already.
-pub fn facts(file: BorrowedFd<'_>, is_in_memory: bool, is_polled: bool) -> Option<Facts> {
+pub fn facts(
+    file: BorrowedFd<'_>,
+    flags: OFlags,
+    volume: &ServedVolume,
+    is_polled: bool,
+) -> Option<Facts> {
     let (status, system) = (rustix::fs::fstat(file).ok()?, rustix::system::sysinfo());
     let size = status.st_size as u64;
     Some(Facts {
-        is_in_memory,
+        is_in_memory: volume.is_in_memory,
         size,
         allocated: (status.st_blocks as u64 * 512).min(size),
         fits_in_memory: size < system.totalram * u64::from(system.mem_unit) / 2,
+        fits_in_cache: size < volume.cache_size && ReadCache::suits(flags),
         has_spare_cpu: has_spare_cpu(is_polled),
     })
 }

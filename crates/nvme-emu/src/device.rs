@@ -8,8 +8,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
-use byway_iommu_model::{Access, DeviceId, Iommu, Mapping, Pasid, Reader};
+use byway_cache::{FileCache, Misses};
+use byway_iommu_model::{Access, DeviceId, Iommu, Mapping, Pasid, Reader, Table};
 use byway_media::{Medium, Registration, Registry};
+use byway_nvme::memory::View;
 use byway_nvme::vendor::{Handle, WindowId};
 use rustix::io::Errno;
 use rustix::process::setpriority_process;
@@ -17,6 +19,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::budget::Budgets;
 use crate::client::{Client, Namespaces};
+use crate::datapath::read_blocks;
 use crate::dma::ClientMemory;
 use crate::file::{KernelFile, Open};
 use crate::file_state::FileState;
@@ -107,6 +110,19 @@ impl Device {
         Some(memory.view().get(address, size_of::<u32>())?.word(0).load(Relaxed))
     }
 
+    /// Fills `to` with a file's bytes from `offset`, by address. The caller keeps `table` current.
+    /// Returns whether it could, or `None` if `device` is not a memory medium.
+    pub fn read_memory(
+        &self,
+        device: DeviceId,
+        table: &Table,
+        offset: u64,
+        to: View<'_>,
+    ) -> Option<bool> {
+        let Medium::Memory(medium) = self.shared.medium(device)? else { return None };
+        Some(read_blocks(table, medium.view(), offset, to))
+    }
+
     /// A client whose commands are translated in `pasid`'s address space. Give each PASID one.
     pub fn new_client(
         &self,
@@ -138,6 +154,22 @@ impl Device {
         let guard = reader.enter();
         let window = self.shared.iommu.window(&guard, pasid, handle.window.0, device, Access::NONE);
         Some(window.ok()?.file.meter.clone())
+    }
+
+    /// Takes a window's reads for misses of `cache` from now on.
+    pub fn note_misses(
+        &self,
+        pasid: Pasid,
+        window: WindowId,
+        device: DeviceId,
+        cache: &Arc<FileCache>,
+    ) {
+        let mut reader = Reader::default();
+        if let Ok(window) =
+            self.shared.iommu.window(&reader.enter(), pasid, window.0, device, Access::READ)
+        {
+            window.file.misses.get_or_init(|| Misses::new(Arc::clone(cache)));
+        }
     }
 
     /// Pins the pollers to `cpus`, one each and round again, unless there are none.

@@ -1,7 +1,8 @@
 //! An open file as a window holds it, and how the device relays commands to its file system.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use byway_cache::Misses;
 use byway_iommu_model::Access;
 use byway_nvme::memory::View;
 use rustix::io::Errno;
@@ -79,6 +80,8 @@ pub struct Open {
     pub state: Arc<FileState>,
     pub kernel: Box<dyn KernelFile>,
     pub meter: Meter,
+    /// Present if its client looks in the read cache first.
+    pub misses: OnceLock<Misses>,
     failures_at_open: u64,
     writers: Vec<Writer>,
 }
@@ -95,7 +98,16 @@ impl Open {
     ) -> Self {
         let writers = kernel.processes().iter().filter(|_| access.allows(Access::APPEND));
         let writers = writers.map(|process| process.writes(&state)).collect();
-        Self { failures_at_open: state.failures(), state, kernel, meter, writers }
+        let misses = OnceLock::new();
+        Self { failures_at_open: state.failures(), state, kernel, meter, misses, writers }
+    }
+
+    /// Tells the read cache of a read that the device is serving.
+    #[inline(always)]
+    pub fn note_read(&self, offset: u64, len: u64) {
+        if let Some(misses) = self.misses.get() {
+            misses.note(offset, len);
+        }
     }
 
     /// Whether this window is one of the file's dead writers.

@@ -3,8 +3,10 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use byway_cache::FileCache;
 use byway_nvme::memory::Span;
 use parking_lot::{Condvar, Mutex};
 use rustix::io::Errno;
@@ -17,6 +19,8 @@ const STAMP_SLACK_NS: u64 = 10_000_000;
 /// The facts about a file that the device and the shim share.
 #[derive(Debug, Default)]
 pub struct FileState {
+    /// Its read cache, once a reader has asked. A command that is under way may not have seen it.
+    pub cache: OnceLock<Arc<FileCache>>,
     written: AtomicBool,
     /// Writable windows that are still open, of processes that have exited.
     dead_writers: AtomicU32,

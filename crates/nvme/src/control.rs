@@ -55,6 +55,13 @@ pub enum Request {
     /// Carries any descriptor of the file, and asks for a new description on the same mount, with
     /// the access that was proved. [`Reply::Done`] carries that.
     Reopen(WindowId),
+    /// Asks for the read cache of a file that is open to read. Answered by [`Reply::Cache`].
+    Cache {
+        /// The file.
+        window: WindowId,
+        /// Whether to fill it from the page cache now, and not as reads miss.
+        load: bool,
+    },
     /// Withdraws a window.
     Close(WindowId),
     /// Answered by [`Reply::Status`].
@@ -121,6 +128,13 @@ pub enum Reply {
     Done,
     /// The file has a window, and this counter of lost writes.
     Opened(Handle, CounterId),
+    /// Carries the file's cache, the word that shows the daemon's death, and the client's count of hits.
+    Cache {
+        /// How many of the file's bytes it has addresses for.
+        capacity: u64,
+        /// Whether it is being loaded.
+        is_loading: bool,
+    },
     /// The file's route.
     Route(Route),
     /// The daemon's state.
@@ -136,6 +150,8 @@ pub struct ServedVolume {
     pub device: u64,
     /// Whether its medium is RAM.
     pub is_in_memory: bool,
+    /// The read cache's budget; zero if there is none.
+    pub cache_size: u64,
 }
 
 /// The daemon's state. Only root, on the main socket, sees other tenants' clients and files.
@@ -148,6 +164,8 @@ pub struct Status {
     pub kernel_ops: u64,
     /// The daemon's process id.
     pub pid: u32,
+    /// The read cache.
+    pub cache: CacheStatus,
     /// The served folders.
     pub volumes: Vec<VolumeStatus>,
     /// The tenants that are configured or have connected.
@@ -156,6 +174,29 @@ pub struct Status {
     pub clients: Vec<ClientStatus>,
     /// The files that they have open.
     pub files: Vec<FileStatus>,
+}
+
+/// The read cache, which all tenants share. All zeros if there is none.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CacheStatus {
+    /// The memory that it holds.
+    pub bytes: u64,
+    /// The most that it may hold: its budget, or less while memory is short.
+    pub limit_bytes: u64,
+    /// Reads that it has served since the daemon started. Clients count them, some hundreds at a time.
+    pub hits: u64,
+    /// Reads that looked in it, and went to the device.
+    pub misses: u64,
+}
+
+impl CacheStatus {
+    /// The share of hits among the reads since `earlier`, if there were any.
+    pub fn hit_rate_since(&self, earlier: &Self) -> Option<f64> {
+        let hits = self.hits.saturating_sub(earlier.hits) as f64;
+        let reads = hits + self.misses.saturating_sub(earlier.misses) as f64;
+        (reads > 0.0).then(|| hits / reads)
+    }
 }
 
 /// A served folder.

@@ -48,6 +48,16 @@ impl<'a> View<'a> {
     /// No bytes at all.
     pub const EMPTY: Self = Self { start: NonNull::dangling(), len: 0, memory: PhantomData };
 
+    /// A range of a mapping that is managed elsewhere.
+    ///
+    /// # Safety
+    /// It must stay mapped for `'a`, with the access that the view's users need.
+    #[inline]
+    pub unsafe fn from_raw_parts(start: *mut u8, len: usize) -> Self {
+        // SAFETY: nothing is mapped at address zero.
+        Self { start: unsafe { NonNull::new_unchecked(start) }, len, memory: PhantomData }
+    }
+
     /// The length in bytes.
     #[inline]
     pub fn len(self) -> usize {
@@ -149,6 +159,15 @@ impl<'a> View<'a> {
         assert!(word.is_aligned());
         // SAFETY: the word is aligned, and mapped for `'a`.
         unsafe { AtomicU64::from_ptr(word) }
+    }
+
+    /// All the range, as atomic double words. Panics unless it is aligned.
+    #[inline]
+    pub fn double_words(self) -> &'a [AtomicU64] {
+        let first = self.as_ptr().cast::<AtomicU64>();
+        assert!(first.is_aligned());
+        // SAFETY: the words are aligned, inside the range, and mapped for `'a`.
+        unsafe { std::slice::from_raw_parts(first, self.len / size_of::<u64>()) }
     }
 
     /// Asks for the first `limit` bytes to be brought into the cache.

@@ -3,5 +3,6 @@
 
 pub mod descriptor;
 pub mod lock;
+pub mod memory;
 pub mod page_cache;
 pub mod socket;

@@ -261,11 +261,20 @@ fn advance(entry: &FdEntry, from: u64, len: u64) -> bool {
 
 #[inline(always)]
 fn transfer_at(
-    open @ (_, entry): Open,
+    open @ (fd, entry): Open,
     buffers: &mut Buffers<'_>,
     operation @ Operation { offset, len, .. }: Operation,
     is_due: &std::cell::Cell<bool>,
 ) -> Attempt {
+    if let Buffers::Read(parts) = buffers {
+        if let Some(len) = entry.cache.read(offset, parts, len, |hits| entry.usage.note_hits(hits))
+        {
+            entry.count(Route::Direct, len);
+            return Attempt::Done(len as isize);
+        } else if entry.cache.note_miss() {
+            usage::map_cache(fd, entry);
+        }
+    }
     let timer = entry.usage.timer(operation);
     let (result, relayed) = match buffers {
         Buffers::Read(parts) => (read_moved(open, offset, parts, len), Route::RelayedRead),
@@ -283,7 +292,7 @@ fn transfer_at(
     Attempt::Done(len as isize)
 }
 
-/// Every read of a moved descriptor. Returns its length, and whether it was relayed.
+/// A read of a moved descriptor that has missed the read cache. Returns its length, and whether it was relayed.
 #[inline(always)]
 fn read_moved(
     open: Open,

@@ -8,7 +8,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use byway_client::{Session, Urgency, Window};
+use byway_nvme::control::ServedVolume;
 use byway_os::descriptor::{self, proc_path};
+use byway_preload_setup::Volume;
 use byway_route::{Reason, Route, Step};
 use rustix::fs::{AtFlags, FileType, OFlags, SeekFrom, StatxFlags};
 use rustix::io::FdFlags;
@@ -68,7 +70,7 @@ pub struct Candidate {
     pub file: Identity,
     pub size: u64,
     pub flags: OFlags,
-    pub is_in_memory: bool,
+    pub volume: ServedVolume,
 }
 
 /// Looks at a watched or moved descriptor, and stops watching one that can never move.
@@ -80,12 +82,13 @@ pub fn examine(process: &mut Process, fd: RawFd, entry: &FdEntry) -> Option<Cand
     };
     let settings = process::settings();
     let candidate = rustix::fs::fstat(borrow(fd)).ok().and_then(|status| {
-        let volume = settings.volumes.iter().find(|volume| volume.device == status.st_dev)?;
+        let Volume { device, is_in_memory, cache_size } =
+            *settings.volumes.iter().find(|volume| volume.device == status.st_dev)?;
         (FileType::from_raw_mode(status.st_mode) == FileType::RegularFile).then_some(Candidate {
             file: (status.st_dev, status.st_ino),
             size: status.st_size as u64,
             flags: flags?,
-            is_in_memory: volume.is_in_memory,
+            volume: ServedVolume { device, is_in_memory, cache_size },
         })
     });
     let Some(candidate) = candidate else {
@@ -273,6 +276,7 @@ fn open_window(
     }
     entry.set_identity(file);
     entry.set_window(window.key);
+    entry.cache.attach(flags);
     entry.flags.store(flags.bits() as i32, Relaxed);
     entry.unaligned.store(unaligned, Relaxed);
     entry.position.store(position, SeqCst);
@@ -287,6 +291,7 @@ pub fn closes_on_exec(fd: RawFd) -> bool {
 /// The number still holds the `O_PATH` description.
 #[must_use]
 pub fn close_window(process: &mut Process, fd: RawFd, entry: &FdEntry) -> (u64, bool) {
+    entry.cache.detach();
     let has_lost_write = process.windows.remove(&fd).is_some_and(Window::close);
     (entry.position.swap(NO_POSITION, SeqCst), has_lost_write)
 }

@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
-use byway_client::WindowKey;
+use byway_client::{ReadCache, WindowKey};
 use byway_preload_setup::{RecordId, Route};
 
 use crate::process;
@@ -51,6 +51,7 @@ pub struct FdEntry {
     pub unaligned: AtomicU32,
     /// Calls on the watched descriptor that a move must wait for.
     pub callers: AtomicU32,
+    pub cache: ReadCache,
     pub usage: Usage,
     device: AtomicU64,
     inode: AtomicU64,
@@ -72,6 +73,7 @@ impl FdEntry {
             callers: AtomicU32::new(0),
             device: AtomicU64::new(0),
             inode: AtomicU64::new(0),
+            cache: ReadCache::new(),
             usage: Usage::new(),
         }
     }

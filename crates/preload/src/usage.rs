@@ -120,6 +120,12 @@ impl Usage {
         self.with_model(|model| model.record(sample, was_moved)) == Some(true)
     }
 
+    /// Tells the cost model of reads that hit the read cache.
+    #[inline(never)]
+    pub fn note_hits(&self, hits: u32) {
+        self.with_model(|model| model.policy.note_hits(hits));
+    }
+
     fn with_model<T>(&self, action: impl FnOnce(&mut Model) -> T) -> Option<T> {
         let mut model = self.model.try_lock().ok().filter(|_| self.has_model.load(Relaxed))?;
         model.as_deref_mut().map(action)
@@ -155,6 +161,17 @@ pub fn review(fd: RawFd, entry: &'static FdEntry) {
     }
 }
 
+/// Asks the daemon for a moved descriptor's read cache.
+#[cold]
+pub fn map_cache(fd: RawFd, entry: &FdEntry) {
+    exclusive(|process| {
+        let load = entry.usage.with_model(|model| model.policy.awaits_cache()) == Some(true);
+        if process.windows.get(&fd).is_some_and(|window| !entry.cache.map(window, load)) {
+            entry.usage.with_model(|model| model.policy.note_cache_refused());
+        }
+    });
+}
+
 /// Returns how much of a file that has returned is to be read into the page cache.
 fn decide(process: &mut Process, fd: RawFd, entry: &'static FdEntry) -> Option<u64> {
     let (usage, candidate) = (&entry.usage, moves::examine(process, fd, entry)?);
@@ -180,7 +197,7 @@ fn decide(process: &mut Process, fd: RawFd, entry: &'static FdEntry) -> Option<u
         moves::detach_file(process, candidate.file, &reason.to_string());
         return None;
     }
-    let facts = sample::facts(borrow(fd), candidate.is_in_memory, moves::any())?;
+    let facts = sample::facts(borrow(fd), candidate.flags, &candidate.volume, moves::any())?;
     let decision = usage.with_model(|model| {
         match (std::mem::replace(&mut model.is_moved, is_moved), is_moved) {
             (false, true) => model.policy.note_direct(facts, facts.size),

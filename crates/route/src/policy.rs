@@ -15,6 +15,8 @@ const CONTEXT_SWITCHES: i64 = 6_000;
 const RELAY: i64 = 15_000;
 /// A page-cache hit, without its copy.
 const SYSTEM_CALL: i64 = 420;
+/// What a hit in the read cache saves of that.
+const HIT_SAVING: i64 = 350;
 /// A disk's latency. A read or write in RAM that takes longer was preempted.
 const DISK: i64 = 50_000;
 /// The poller's CPU is worth this fraction of the time that passes. So old savings lapse, and one
@@ -34,10 +36,18 @@ pub enum Kind {
     Write,
     /// `fsync` or `fdatasync`.
     Sync,
-    /// A chain of reads.
+    /// A chain of reads, which runs on the device.
     Chain,
+    /// One that runs in the caller while its reads hit the read cache.
+    CachedChain,
     /// A change of size or of extents, which only the file system can make.
     Resize,
+}
+
+impl Kind {
+    fn reads(self) -> bool {
+        matches!(self, Self::Read | Self::Chain | Self::CachedChain)
+    }
 }
 
 /// An operation, as the model sees it.
@@ -105,6 +115,8 @@ pub struct Facts {
     pub allocated: u64,
     /// Whether the page cache has room for the whole file.
     pub fits_in_memory: bool,
+    /// Whether its reads can use the read cache, and that has a budget for the whole file.
+    pub fits_in_cache: bool,
     /// Whether the poller can have a CPU to itself at this instant.
     pub has_spare_cpu: bool,
 }
@@ -136,6 +148,8 @@ pub struct Policy {
     saving: i64,
     /// The direct operations behind that saving, each of which could miss the page cache.
     possible_misses: i64,
+    /// What misses may yet lose while the read cache fills. The file earned that before it moved.
+    allowance: i64,
     /// What the direct route has saved since the file took it.
     gain: i64,
     /// The bytes of the file that the page cache has kept while it is direct.
@@ -163,11 +177,13 @@ impl Policy {
                 size: 0,
                 allocated: 0,
                 fits_in_memory: true,
+                fits_in_cache: true,
                 has_spare_cpu: true,
             },
             crowded: None,
             saving: 0,
             possible_misses: 0,
+            allowance: 0,
             gain: 0,
             cached: 0,
             allocates: false,
@@ -207,7 +223,9 @@ impl Policy {
         } else if self.is_direct {
             let saving = weight * self.saving_if_local(&sample, weight);
             self.gain -= saving;
-            saving
+            let allowed = if operation.kind.reads() { saving.clamp(0, self.allowance) } else { 0 };
+            self.allowance -= allowed;
+            saving - allowed
         } else {
             weight * self.saving_if_direct(&sample, grows) - elapsed / POLLER_SHARE
         };
@@ -219,6 +237,22 @@ impl Policy {
         self.saving >= self.threshold()
             || (is_stale && self.crowded.is_some() && (self.is_direct || self.saving > 0))
             || (is_stale && self.is_crowded() && saving + weight * CONTEXT_SWITCHES > FLOOR)
+    }
+
+    /// Adds reads that hit the read cache, which are too quick to time.
+    pub fn note_hits(&mut self, hits: u32) {
+        let gain = i64::from(hits) * HIT_SAVING;
+        (self.gain, self.saving) = (self.gain + gain, (self.saving - gain).max(FLOOR));
+    }
+
+    /// Whether the file has earned its move, and with it a read cache that is filled at once.
+    pub fn awaits_cache(&self) -> bool {
+        self.allowance > 0
+    }
+
+    /// The read cache is not being filled.
+    pub fn note_cache_refused(&mut self) {
+        self.allowance = 0;
     }
 
     /// Takes fresh facts, or `None` if the file cannot be direct now, and decides.
@@ -245,6 +279,8 @@ impl Policy {
     /// The file has been attached, with `cached` of its bytes in the page cache.
     pub fn note_direct(&mut self, facts: Facts, cached: u64) {
         self.learn(facts);
+        let has_earned = !self.prefers_direct && self.saving >= self.threshold();
+        self.allowance = if has_earned && facts.fits_in_cache { self.price() } else { 0 };
         (self.is_direct, self.cached, self.gain, self.possible_misses) = (true, cached, 0, 0);
         self.saving = if self.prefers_direct { FLOOR } else { 0 };
     }
@@ -289,7 +325,8 @@ impl Policy {
         // A lone read is copied twice, the second time out of the poller's cache.
         let is_lone_read = operation.kind == Kind::Read && operation.depth == 1;
         let copy = operation.len >> if is_lone_read { 3 } else { 4 };
-        let hops = if operation.kind == Kind::Chain { ROUND_TRIP } else { 0 };
+        let hops =
+            if operation.kind.reads() && operation.kind != Kind::Read { ROUND_TRIP } else { 0 };
         trip / operation.depth.max(1) as i64 + copy as i64 + hops
     }
 
@@ -315,15 +352,20 @@ impl Policy {
             }
             Kind::Sync if self.allocates => return -RELAY,
             Kind::Sync => average(&mut self.local_sync, here),
-            Kind::Chain => average(&mut self.local_chain, here),
+            Kind::Chain | Kind::CachedChain => average(&mut self.local_chain, here),
             Kind::Read => {}
         }
-        match operation.kind {
+        let by_device = match operation.kind {
             _ if is_in_memory => here - self.direct_in_memory(operation),
             // A disk is no quicker by either route, but the device keeps many reads in flight.
-            Kind::Read | Kind::Chain => here - here.max(DISK) / operation.depth.max(1) as i64,
+            kind if kind.reads() => here - here.max(DISK) / operation.depth.max(1) as i64,
             Kind::Write => -DISK / operation.depth.max(1) as i64,
-            Kind::Sync | Kind::Resize => 0,
+            _ => 0,
+        };
+        match operation.kind {
+            Kind::Read if self.facts.fits_in_cache => by_device.max(HIT_SAVING),
+            Kind::CachedChain if self.facts.fits_in_cache => by_device.max(here.min(DISK) / 2),
+            _ => by_device,
         }
     }
 
@@ -343,9 +385,9 @@ impl Policy {
             Kind::Write if sample.was_relayed => return measured.min(RELAY),
             Kind::Sync if is_in_memory => return here - self.local_sync,
             Kind::Sync => return 0,
-            Kind::Read | Kind::Chain if !self.facts.fits_in_memory => return 0,
+            kind if kind.reads() && !self.facts.fits_in_memory => return 0,
             Kind::Read => SYSTEM_CALL + (operation.len >> 4) as i64,
-            Kind::Chain => self.local_chain,
+            Kind::Chain | Kind::CachedChain => self.local_chain,
             Kind::Write => {
                 self.cached = 0;
                 self.local_write * operation.units()
@@ -368,9 +410,9 @@ impl Policy {
         self.possible_misses.saturating_mul(if self.facts.is_in_memory { RELAY } else { DISK })
     }
 
-    /// Going direct, which loses the page cache.
+    /// Going direct, which fills the read cache or loses the page cache: a copy of the file either way.
     fn price(&self) -> i64 {
-        MOVE + if self.prefers_direct { 0 } else { self.cost_to_read(self.facts.allocated) }
+        MOVE + if self.prefers_direct { 0 } else { self.facts.allocated as i64 / 3 }
     }
 
     fn threshold(&self) -> i64 {

@@ -30,7 +30,9 @@ mod runtime;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 
-pub use byway_nvme::control::{ClientStatus, FileStatus, Status, TenantStatus, VolumeStatus};
+pub use byway_nvme::control::{
+    CacheStatus, ClientStatus, FileStatus, Status, TenantStatus, VolumeStatus,
+};
 pub use byway_nvme::traffic::{Latency, Traffic};
 pub use byway_os::lock::LockKind;
 pub use byway_route::{Cause, Process, Reason, Route, Step};

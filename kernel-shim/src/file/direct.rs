@@ -92,12 +92,16 @@ impl Direct {
             return Err(CONTENDED);
         }
         direct.table.withheld = Ranges::NONE;
+        file.revalidate_cache(fd, &direct.table);
         direct.publish(file);
         Ok(direct)
     }
 
     /// Takes the table back, and leaves the file as if the kernel had done all its writes.
     pub fn withdraw(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) {
+        if let Some(cache) = file.cache() {
+            cache.withdraw();
+        }
         file.mapping.publish(Table::withdrawn());
         self.await_commands();
         self.drop_stale(fd, self.table.withheld.gaps(WHOLE));
@@ -113,6 +117,16 @@ impl Direct {
     fn publish(&mut self, file: &OwnedFile) {
         self.retired.push(file.mapping.replace(self.table.clone()));
         self.retired.retain(Retired::is_pinned);
+        if let Some(cache) = file.cache() {
+            let size = self.table.size;
+            cache.set_size(size, !self.table.withholds(&(size..u64::MAX)));
+        }
+    }
+
+    /// Publishes the table again, and waits for the commands that began before.
+    pub fn republish(&mut self, file: &OwnedFile) {
+        self.publish(file);
+        self.await_commands();
     }
 
     /// Waits for the commands that are using an earlier table.
@@ -155,6 +169,9 @@ impl Direct {
         let old = self.table.withheld.clone();
         self.table.withheld = old.with(range.clone());
         self.publish(file);
+        if let Some(cache) = file.cache() {
+            cache.invalidate(&range);
+        }
         // A command in flight touches no block for a hole, and can have left no page of one stale.
         if !old.gaps(range.clone()).all(|gap| self.table.extents.is_hole(&gap)) {
             self.await_commands();
@@ -277,8 +294,7 @@ impl Direct {
     /// Sends the next write to the shim, to be checked and dated afresh.
     pub fn forbid_writes(&mut self, file: &OwnedFile, fd: BorrowedFd<'_>) {
         if std::mem::take(&mut self.table.writable) {
-            self.publish(file);
-            self.await_commands();
+            self.republish(file);
             self.stamp(file, fd);
         }
     }

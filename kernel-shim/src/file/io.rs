@@ -255,6 +255,7 @@ impl ClientFile {
         let range = offset..offset + data.len() as u64;
         if open.route.as_ref().is_ok_and(|direct| self.bypasses_cache(direct, &range, data)) {
             open.set_o_direct()?;
+            let cache = self.file.cache().inspect(|cache| _ = cache.start_write(&range));
             let written = self.change(open, &call);
             let open = &mut **open;
             open.clear_o_direct();
@@ -263,6 +264,9 @@ impl ClientFile {
                     direct.publish_written(&self.file, open.fd.as_fd(), range.clone())
             {
                 self.file.revoke(open, reason);
+            }
+            if let Some(cache) = cache {
+                cache.end_write(&range);
             }
             // `O_DIRECT` gives up whole, where a buffered write stores what fits.
             if !matches!(written, Err(Errno::NOSPC | Errno::DQUOT)) {

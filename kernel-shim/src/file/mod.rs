@@ -6,6 +6,7 @@ mod changes;
 mod direct;
 mod io;
 mod locks;
+mod read_cache;
 mod route;
 
 use std::ops::{Deref, DerefMut};
@@ -25,6 +26,7 @@ use rustix::io::Errno;
 use self::changes::Changes;
 use self::direct::Direct;
 pub use self::io::ClientFile;
+use self::read_cache::Fingerprint;
 use crate::files::Files;
 use crate::pool::STALL;
 use crate::served::Volume;
@@ -69,6 +71,8 @@ pub struct OwnedFile {
     writeback: Mutex<()>,
     /// Failed tries for the direct route since the last success or close event.
     retries: AtomicU32,
+    /// The file as it was when its read cache was last known to be right.
+    fingerprint: Mutex<Option<Fingerprint>>,
 }
 
 #[derive(Debug)]
@@ -193,6 +197,7 @@ impl OwnedFile {
             summary: Mutex::default(),
             writeback: Mutex::default(),
             retries: AtomicU32::new(0),
+            fingerprint: Mutex::default(),
         }))
     }
 
@@ -290,6 +295,7 @@ impl OwnedFile {
                 self.files.monitor.unwatch(watch);
             }
         }
+        self.close_cache();
         self.files.forget(self.inode);
     }
 

@@ -157,7 +157,7 @@ impl Sparse {
     /// Opens the file, and times `steps` and a sync.
     fn run(&self, side: Side, interface: Interface, steps: &[Step], meter: &Meter) -> Result<Run> {
         let (clients, count) = (&*self.clients, steps.len() as u64);
-        let direct = || data::open_direct(&self.site.runtime, &self.path);
+        let direct = || data::cached_options(&self.site.runtime).write(true).open(&self.path);
         let plain = || data::open_plain(&self.path, false);
         let finish = |(sample, checksum), file: Box<dyn Close>| {
             let route = file.route(clients)?;
@@ -276,7 +276,7 @@ fn outsider_open(sparse: Rc<Sparse>, scale: Scale) -> Result<Cell> {
     for _ in 0..3 {
         interrupt::check()?;
         let start = Instant::now();
-        let file = data::open_direct(&sparse.site.runtime, &sparse.path)?;
+        let file = data::cached_options(&sparse.site.runtime).write(true).open(&sparse.path)?;
         attaches.push(start.elapsed().as_secs_f64() * 1e3);
         steps.iter().try_for_each(|step| file.write_all_at(sparse.payload(step), step.write))?;
         let start = Instant::now();

@@ -116,7 +116,7 @@ impl Setup {
             (Neighbour::BusyCores, _) => self.hogs.as_mut().context("no hogs")?.beside(timed),
             (Neighbour::IdleClient, Side::Byway) => holding(second.open(job.path())?, timed),
             (Neighbour::DirectClient, Side::Byway) => {
-                holding(data::direct_options(second).open(job.path())?, timed)
+                holding(data::cached_options(second).open(job.path())?, timed)
             }
             (Neighbour::IdleClient | Neighbour::DirectClient | Neighbour::StayingOutsider, _) => {
                 holding(File::open(job.path())?, timed)

@@ -45,6 +45,9 @@ pub struct Settings {
     /// The pollers' nice value, from -20 to 19 [default: -20]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     poller_nice: Option<Nice>,
+    /// The most memory for the read cache, such as 4G, or 0 for none [default: an eighth of memory]
+    #[arg(long, value_name = "SIZE")]
+    cache_size: Option<Bytes>,
     /// A user or a socket with settings of its own, such as `user=db,weight=4` or
     /// `socket=/run/a.sock,bytes-per-second=100M`; may be repeated
     #[arg(long, value_name = "KEY=VALUE,...")]
@@ -115,6 +118,7 @@ impl Settings {
         set(&mut config.pollers, self.pollers);
         set(&mut config.poller_cpus, self.pin.map(|cpus| cpus.0));
         set(&mut config.poller_nice, self.poller_nice.map(|nice| nice.0));
+        set(&mut config.cache_size, self.cache_size.map(|bytes| bytes.0));
         setup.tenants.extend(self.tenant);
         set(&mut setup.metrics, self.metrics.map(|metrics| Some(metrics.0)));
         set(&mut config.limits.connections, self.max_connections.map(u64::from));

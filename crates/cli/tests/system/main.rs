@@ -20,6 +20,7 @@ mod locks;
 mod model;
 mod overhead;
 mod preload;
+mod read_cache;
 mod routes;
 mod semantics;
 mod sharing;

@@ -114,6 +114,7 @@ fn op() -> impl Strategy<Value = Op> {
         10 => (offset(), len()).prop_map(|(offset, len)| Op::ReadAt { offset, len }),
         12 => (offset(), fill()).prop_map(|(offset, fill)| Op::WriteAt { offset, fill }),
         4 => Just(Op::ReadAll),
+        5 => Just(Op::Reread(64)),
         2 => len().prop_map(Op::Read),
         3 => fill().prop_map(Op::Write),
         1 => vec(len(), 0..4).prop_map(Op::ReadVectored),
@@ -174,8 +175,15 @@ fn matches_with_default_options(spec: Spec) -> Result<()> {
 fn run_cases(spec: Spec, api: Api, cases: u32) -> Result<()> {
     let rig = Rig::on(spec)?;
     rustix::process::umask(rustix::fs::Mode::empty());
-    let mut world =
-        World { rig, api, processes: Vec::new(), twins: HashMap::new(), direct: 0, asked: 0 };
+    let mut world = World {
+        rig,
+        api,
+        processes: Vec::new(),
+        twins: HashMap::new(),
+        direct: 0,
+        asked: 0,
+        hits: 0,
+    };
     world.processes = (0..=OUTSIDER).map(|who| world.spawn(who)).collect::<Result<_>>()?;
     check(cases, vec(step(), 1..100), |steps| {
         world.reset()?;
@@ -184,9 +192,10 @@ fn run_cases(spec: Spec, api: Api, cases: u32) -> Result<()> {
         }
         world.compare_everything()
     })?;
-    let World { rig, processes, twins, direct, asked, .. } = world;
+    let World { rig, processes, twins, direct, asked, hits, .. } = world;
     let one_in = if api == Api::Byway { 2 } else { 10 };
     ensure!(direct * one_in > asked, "files were direct only {direct} times of {asked}");
+    ensure!(hits > 0 || !rig.daemon.is_ours(), "no read hit the read cache");
     drop((processes, twins));
     rig.check().map(drop)
 }
@@ -199,6 +208,8 @@ struct World {
     /// How often a file was on the direct route when `asked`, lest the test prove nothing.
     direct: u64,
     asked: u64,
+    /// The most hits in the read cache that any one daemon has counted.
+    hits: u64,
 }
 
 impl World {
@@ -217,7 +228,9 @@ impl World {
         for place in self.open_places() {
             self.step(&Step::Close(place))?;
         }
-        self.rig.daemon.connect()?.resume(self.rig.volume.dir())?;
+        let runtime = self.rig.daemon.connect()?;
+        runtime.resume(self.rig.volume.dir())?;
+        self.hits = self.hits.max(runtime.status()?.cache.hits);
         for side in ["real", "twin"] {
             let _ = fs::remove_dir_all(self.rig.volume.path(side));
             fs::create_dir(self.rig.volume.path(side))?;

@@ -197,7 +197,7 @@ fn top_and_json_show_live_figures() -> Result<()> {
     })
 }
 
-fn get(mut socket: impl Read + Write, path: &str) -> Result<String> {
+pub fn get(mut socket: impl Read + Write, path: &str) -> Result<String> {
     socket.write_all(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes())?;
     Ok(std::io::read_to_string(socket)?)
 }

@@ -213,6 +213,7 @@ impl Binding {
                 if recall {
                     window.recall(&route);
                 }
+                self.cache.attach(self.flags);
                 self.key.store(window.key.0, Release);
                 (placement.window, placement.was_recalled) = (Some(window), !recall);
                 placement.attached_at = sample::coarse_now();
@@ -278,6 +279,7 @@ impl Binding {
                 sys::replace_description(path, file.as_fd()).map(|()| is_new)
             })?;
             placement.locks.note_local(is_new);
+            self.cache.detach();
             self.note_lost_write(placement.window.take().is_some_and(Window::close));
             self.key.store(0, Release);
             self.with_policy(Policy::note_local);
@@ -322,7 +324,7 @@ impl Binding {
 
     /// The lock is held only for arithmetic. A forked child may have lost its holder, and then does
     /// without the cost model.
-    fn with_policy<T>(&self, action: impl FnOnce(&mut Policy) -> T) -> Option<T> {
+    pub(super) fn with_policy<T>(&self, action: impl FnOnce(&mut Policy) -> T) -> Option<T> {
         for _ in 0..1000 {
             if let Some(mut policy) = self.policy.try_lock() {
                 return Some(action(&mut policy));
@@ -338,7 +340,7 @@ impl Binding {
             Some(window) => window.session.volume(device),
             None => self.client.session(Urgency::Optional).ok()?.volume(device),
         };
-        sample::facts(self.file.as_fd(), volume?.is_in_memory, is_polled)
+        sample::facts(self.file.as_fd(), self.flags, &volume?, is_polled)
     }
 
     /// Tells the cost model of an operation, and moves the file if it says so.

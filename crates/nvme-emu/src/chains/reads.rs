@@ -45,11 +45,9 @@ impl Task {
         let model = shared.timing.as_ref().map(|model| (model, Instant::now()));
         for (index, read) in self.chain.reads().iter().enumerate() {
             let file = self.file_of(index);
-            let (Ok(window), Some(Medium::Memory(medium))) =
-                (file.window(translator), shared.medium(file.device()))
-            else {
-                continue;
-            };
+            let Ok(window) = file.window(translator) else { continue };
+            window.file.note_read(read.offset, read.len);
+            let Some(Medium::Memory(medium)) = shared.medium(file.device()) else { continue };
             let table = window.get().mapping.table(translator.guard);
             let mut last = BlockRange { address: None, len: 0 };
             let range = read.offset..read.offset + read.len;

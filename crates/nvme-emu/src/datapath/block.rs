@@ -25,13 +25,23 @@ struct Pending {
     /// The bytes of the file that it touches, widened to the medium's alignment.
     sectors: Range<u64>,
     moved: usize,
+    /// Whether it is a write that keeps its sectors out of the read cache.
+    excludes_cache: bool,
 }
 
 impl Pending {
     fn new(authorized: &Authorized<'_>) -> Self {
         let Authorized { issuer, request, window, .. } = authorized;
         let (issuer, request, window) = (*issuer, *request, window.pin());
-        Self { issuer, request, window, table: None, sectors: 0..0, moved: 0 }
+        Self {
+            issuer,
+            request,
+            window,
+            table: None,
+            sectors: 0..0,
+            moved: 0,
+            excludes_cache: false,
+        }
     }
 
     fn medium(&self) -> usize {
@@ -97,7 +107,7 @@ impl BlockIo {
         self.start(Transfer { request: command.flush(), command })
     }
 
-    pub fn start<'g>(&mut self, Transfer { command, request }: Transfer) -> Progress<'g> {
+    pub fn start<'g>(&mut self, Transfer { mut command, request }: Transfer) -> Progress<'g> {
         let Pending { sectors, moved, window, .. } = &command;
         let is_partial = sectors.end - sectors.start != *moved as u64;
         if self.transfers.is_full(request.medium)
@@ -105,6 +115,10 @@ impl BlockIo {
                 && !window.file.state.try_start_write(sectors, is_partial))
         {
             return Progress::Deferred;
+        }
+        if let (media::Op::Write, Some(cache)) = (request.op, window.file.state.cache.get()) {
+            cache.start_write(sectors);
+            command.excludes_cache = true;
         }
         self.writes += usize::from(request.op != media::Op::Read);
         let key = self.commands.insert(command);
@@ -143,6 +157,9 @@ impl BlockIo {
         }
         if op == Op::Write {
             open.state.end_write(&command.sectors);
+        }
+        if let (true, Some(cache)) = (command.excludes_cache, open.state.cache.get()) {
+            cache.end_write(&command.sectors);
         }
         self.writes -= usize::from(op != Op::Read);
         let result = result.and_then(|()| if was_flush { open.check_durable() } else { Ok(()) });

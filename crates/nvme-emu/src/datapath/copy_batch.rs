@@ -101,6 +101,8 @@ impl<'g> CopyBatch<'g> {
         if request.op == Op::Write {
             open.state.note_direct_write();
             self.written += request.len as usize;
+        } else {
+            open.note_read(request.offset, request.len);
         }
         open.meter.count_direct(self.poller, request.op.kind(), request.len);
     }
@@ -128,7 +130,8 @@ impl<'g> CopyBatch<'g> {
             .window(guard, self.pasid, request.window.0, request.device, request.file_access())
             .ok()?
             .get();
-        if request.op == Op::Write && window.file.state.has_dead_writers() {
+        let state = &window.file.state;
+        if request.op == Op::Write && (state.has_dead_writers() || state.cache.get().is_some()) {
             return None;
         }
         Some(CachedWindow {

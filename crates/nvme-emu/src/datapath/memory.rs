@@ -108,12 +108,50 @@ pub fn transfer<'g>(
         }
     };
     let Some(moved) = authorized.translate(prefetch) else { return Ok(None) };
-    if let Some(copy) = Copy::plan(&authorized.request, &authorized.table, medium, data.clone()) {
+    let (request, state) = (&authorized.request, &authorized.window.file.state);
+    if (request.op == Op::Read || state.cache.get().is_none())
+        && let Some(copy) = Copy::plan(request, &authorized.table, medium, data.clone())
+    {
         copy.prefetch(false);
         return Ok(Some(Progress::Copy(copy)));
     }
-    scatter(authorized, medium, data)?;
-    Ok(Some(Progress::Done(authorized.request.moved(moved))))
+    keep_cache_current(authorized, medium, || scatter(authorized, medium, data))?;
+    Ok(Some(Progress::Done(request.moved(moved))))
+}
+
+/// Makes a transfer. If that writes blocks of the read cache, it then has them read again: from the
+/// medium, since the client can still change its buffer.
+fn keep_cache_current<T>(
+    Authorized { request, window, table, .. }: &Authorized<'_>,
+    medium: View<'_>,
+    transfer: impl FnOnce() -> T,
+) -> T {
+    let Some(cache) = window.file.state.cache.get().filter(|_| request.op != Op::Read) else {
+        return transfer();
+    };
+    let bytes = request.offset..request.offset + request.len;
+    let was_cached = cache.start_write(&bytes);
+    let result = transfer();
+    cache.end_write(&bytes);
+    if was_cached {
+        cache.fill(&cache.whole_blocks(&bytes), |at, to| read_blocks(table, medium, at, to));
+    }
+    result
+}
+
+/// Fills `to` with the file's bytes from `offset`, as far as it has any. Returns whether it could.
+pub fn read_blocks(table: &Table, medium: View<'_>, offset: u64, to: View<'_>) -> bool {
+    let (mut done, mut is_inside) = (0, true);
+    let read = table.translate(offset..offset + to.len() as u64, false, |range| {
+        let to = to.slice(done, range.len);
+        done += range.len;
+        match range.address.map(|address| medium.get(address as usize, range.len)) {
+            Some(Some(blocks)) => to.copy_from_view(blocks),
+            Some(None) => is_inside = false,
+            None => to.zero(),
+        }
+    });
+    read.is_some() && is_inside
 }
 
 /// Copies a transfer that is in several pieces on either side.
@@ -145,9 +183,10 @@ pub fn write_zeroes<'g>(
     if authorized.request.len > MAX_TRANSFER as u64 || authorized.translate(|_| {}).is_none() {
         return Ok(None);
     }
-    each_range(authorized, |range| {
+    let zero = |range: BlockRange| {
         range.address.map_or(Ok(()), |address| blocks(medium, address, range.len).map(View::zero))
-    })?;
+    };
+    keep_cache_current(authorized, medium, || each_range(authorized, zero))?;
     Ok(Some(Progress::Done(Ok(0))))
 }
 

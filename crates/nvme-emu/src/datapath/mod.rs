@@ -21,7 +21,7 @@ pub use self::block::{BlockIo, Transfer};
 pub use self::copy_batch::CopyBatch;
 use self::delay::Delayed;
 pub use self::issuer::{ChainRead, Inbox, Issuer, RouterStep};
-pub use self::memory::Copy;
+pub use self::memory::{Copy, read_blocks};
 use self::relay::Relay;
 pub use self::relay::Relayed;
 pub use self::wakeup::Wakeup;
@@ -162,6 +162,9 @@ impl Datapath {
         if !matches!(direct, None | Some(Progress::Deferred)) {
             let moved = request.len.min(authorized.table.size.saturating_sub(request.offset));
             window.file.meter.count_direct(self.poller, request.op.kind(), moved);
+            if request.op == Op::Read {
+                window.file.note_read(request.offset, request.len);
+            }
         }
         direct.map_or_else(|| self.relay(translator, command, &authorized, data, guest), Ok)
     }

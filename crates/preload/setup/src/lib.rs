@@ -22,6 +22,8 @@ pub struct Volume {
     pub device: u64,
     /// Whether its medium is as quick as the page cache.
     pub is_in_memory: bool,
+    /// The read cache's budget.
+    pub cache_size: u64,
 }
 
 /// How to treat a program and its descendants.

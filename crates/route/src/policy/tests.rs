@@ -6,6 +6,7 @@ const RAM: Facts = Facts {
     size: 64 * MIB,
     allocated: 64 * MIB,
     fits_in_memory: true,
+    fits_in_cache: false,
     has_spare_cpu: true,
 };
 const ON_DISK: Facts = Facts { is_in_memory: false, ..RAM };

@@ -1,7 +1,7 @@
 //! Runs one chain at a time.
 
 use std::fs;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::os::unix::fs::FileExt;
 
 use byway_bpf_chains::chain::MAX_READ_BYTES;
@@ -16,6 +16,13 @@ use rustix::fs::OFlags;
 
 use super::File;
 
+/// Whether chains run in the caller while their reads hit. The interpreter is slower than the device.
+pub(crate) const USES_CACHE: bool = cfg!(feature = "compile");
+/// What a chain is to the cost model.
+pub(crate) const KIND: Kind = if USES_CACHE { Kind::CachedChain } else { Kind::Chain };
+/// The most reads of a chain that a queue or a task runs itself, while its other work waits.
+pub(crate) const SHORT_CHAIN: usize = 64;
+
 /// The device loads a function when it first runs it, which takes some milliseconds.
 impl RunChain for File {
     #[inline]
@@ -24,9 +31,13 @@ impl RunChain for File {
         if request.function.image().is_none() {
             return request.run_with(output, |buffer, offset| self.read_at(buffer, offset));
         }
+        if let Some(result) = run_cached(1, |_| self, request, output, usize::MAX) {
+            return result;
+        }
+        note_miss([self]);
         self.binding().ask_for_direct();
         let served = self.binding().run(
-            Some(Operation::new(Kind::Chain, 0, 0)),
+            Some(Operation::new(KIND, 0, 0)),
             &mut output,
             |output, queue, handle| on_device(queue, (handle, &[]), request, output),
             |output, file| match self.binding().flags().contains(OFlags::DIRECT) {
@@ -53,7 +64,11 @@ impl File {
             return self.run_chain(request, output);
         }
         request.check().and(Request::check_files(1 + others.len()))?;
-        if request.function.image().is_some() {
+        let file = |index: usize| index.checked_sub(1).map_or(self, |other| others[other]);
+        if let Some(result) = run_cached(1 + others.len(), file, request, output, usize::MAX) {
+            return result;
+        } else if request.function.image().is_some() {
+            note_miss((0..=others.len()).map(file));
             self.binding().ask_for_direct();
             for binding in others.iter().map(|other| other.binding()) {
                 binding.ask_for_direct();
@@ -75,9 +90,41 @@ impl File {
                 return Ok(len);
             }
         }
-        request.run_across(1 + others.len(), output, |file, buffer, offset| {
-            file.checked_sub(1).map_or(self, |other| others[other]).read_at(buffer, offset)
+        request.run_across(1 + others.len(), output, |index, buffer, offset| {
+            file(index).read_at(buffer, offset)
         })
+    }
+}
+
+/// Runs a chain on `count` files from the read cache. At its first miss, or after `reads`, it gives up,
+/// and is the device's to run from the start.
+#[inline]
+pub(crate) fn run_cached<'f>(
+    count: usize,
+    file: impl Fn(usize) -> &'f File,
+    request: Request<'_>,
+    output: &mut [u8],
+    mut reads: usize,
+) -> Option<io::Result<usize>> {
+    if !(USES_CACHE && file(0).binding().cache().is_mapped()) {
+        return None;
+    }
+    let mut has_missed = false;
+    let result = request.run_across(count, output, |index, buffer, offset| {
+        let (binding, len) = (file(index).binding(), buffer.len());
+        let hit = binding.read_cached(offset, &mut [IoSliceMut::new(buffer)], len);
+        reads -= 1;
+        has_missed = hit.is_none() || reads == 0;
+        hit.filter(|_| !has_missed).ok_or(io::ErrorKind::WouldBlock.into())
+    });
+    (!has_missed).then_some(result)
+}
+
+/// Counts a chain that goes to the device, so that its files get their caches.
+#[inline]
+pub(crate) fn note_miss<'f>(files: impl IntoIterator<Item = &'f File>) {
+    if USES_CACHE {
+        files.into_iter().for_each(|file| file.binding().note_miss());
     }
 }
 

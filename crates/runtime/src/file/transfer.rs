@@ -52,11 +52,26 @@ impl File {
     #[inline]
     pub(crate) fn read_at_depth(
         &self,
-        mut bufs: &mut [IoSliceMut<'_>],
+        bufs: &mut [IoSliceMut<'_>],
         offset: u64,
         depth: Depth,
     ) -> io::Result<usize> {
         let len = length(bufs.iter().map(|buf| buf.len()), offset)?;
+        match self.binding().read_cached(offset, bufs, len) {
+            Some(len) => Ok(len),
+            None => self.read_uncached(bufs, offset, len, depth),
+        }
+    }
+
+    #[inline(never)]
+    fn read_uncached(
+        &self,
+        mut bufs: &mut [IoSliceMut<'_>],
+        offset: u64,
+        len: usize,
+        depth: Depth,
+    ) -> io::Result<usize> {
+        self.binding().note_miss();
         let served = self.binding().run(
             operation(Kind::Read, offset, len, depth),
             &mut bufs,

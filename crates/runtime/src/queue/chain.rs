@@ -10,7 +10,7 @@ use byway_nvme::vendor::Handle;
 
 use super::{Completion, Op, Queue, Slot};
 use crate::File;
-use crate::file::chain::handles;
+use crate::file::chain::{SHORT_CHAIN, handles, note_miss, run_cached};
 
 /// A slot's latest chain, in full so that it can run again if the daemon goes.
 #[derive(Debug)]
@@ -87,6 +87,23 @@ impl Queue {
             }
             _ => command::outcome(completion),
         }
+    }
+
+    /// Returns whether the chain has ended, with no command.
+    #[inline]
+    pub(super) fn run_cached_chain(&mut self, index: usize, first: &File) -> bool {
+        let started = self.slots[index].chain.as_mut().expect("the slot has a chain");
+        let (others, output) = (&started.others, self.buffers.get_mut(index));
+        let file = |index: usize| index.checked_sub(1).map_or(first, |other| &others[other]);
+        let Some(result) =
+            run_cached(1 + others.len(), file, started.request(), output, SHORT_CHAIN)
+        else {
+            note_miss((0..=others.len()).map(file));
+            return false;
+        };
+        started.others.clear();
+        self.finished.push_back(Completion { slot: index, result });
+        true
     }
 
     pub(super) fn run_chain_now(&mut self, index: usize) -> io::Result<usize> {

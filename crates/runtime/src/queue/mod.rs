@@ -1,6 +1,7 @@
 //! Many operations in flight, with no copy.
 
 mod buffers;
+mod cached;
 mod chain;
 
 use std::collections::VecDeque;
@@ -48,7 +49,7 @@ impl Op {
             Self::Read => Kind::Read,
             Self::Write => Kind::Write,
             Self::SyncData => Kind::Sync,
-            Self::Chain => Kind::Chain,
+            Self::Chain => crate::file::chain::KIND,
         }
     }
 }
@@ -98,6 +99,8 @@ pub struct Queue {
     /// The slots that hold a file.
     slots_with_files: Vec<usize>,
     finished: VecDeque<Completion>,
+    /// Reads whose bytes were in the read cache when they started.
+    hits: VecDeque<usize>,
     in_flight: usize,
     /// Polls in a row that found nothing, and when they were last timed.
     empty_polls: (u32, Option<Instant>),
@@ -131,6 +134,7 @@ impl Queue {
             slots: (0..depth).map(|_| Slot::default()).collect(),
             slots_with_files: Vec::with_capacity(depth),
             finished: VecDeque::with_capacity(depth),
+            hits: VecDeque::with_capacity(depth),
             in_flight: 0,
             empty_polls: (0, None),
             refused: None,
@@ -188,7 +192,7 @@ impl Queue {
     }
 
     /// Shows the device the operations that have been started. A poll or a wait that finds no
-    /// completion does this too.
+    /// completion from the device does this too.
     #[inline]
     pub fn submit(&mut self) {
         self.check_fork();
@@ -246,6 +250,16 @@ impl Queue {
             self.slots_with_files.push(index);
         }
         self.in_flight += 1;
+        if !self.start_cached(index, file) {
+            self.send(index, file);
+        }
+        Ok(())
+    }
+
+    /// Gives a slot's operation to the device, or else runs it.
+    #[inline]
+    fn send(&mut self, index: usize, file: &File) {
+        let Slot { op, offset, len, .. } = self.slots[index];
         let (binding, plain) = (file.binding(), !matches!(op, Op::Write) || file.writes_plainly());
         let handle = match (&self.channel, binding.key()) {
             (Some(channel), Some(key)) if channel.session.serial == key.serial() => {
@@ -263,17 +277,13 @@ impl Queue {
                     self.buffers.lend(index);
                     Control::SyncData.encode(handle)
                 }
-                Op::Chain => {
-                    self.send_chain(index, handle);
-                    return Ok(());
-                }
+                Op::Chain => return self.send_chain(index, handle),
             };
             channel.push(&Command { cid: index as u16, ..command });
         } else {
             let result = self.run_now(index);
             self.finished.push_back(Completion { slot: index, result });
         }
-        Ok(())
     }
 
     /// The file's handle on this queue's session, which changes to the file's if ours has ended.
@@ -324,11 +334,15 @@ impl Queue {
     #[inline(always)]
     fn take_ready(&mut self) -> Option<Completion> {
         self.check_fork();
-        if let Some(completion) = self.finished.pop_front() {
-            return Some(self.release(completion));
+        if let Some(channel) = &mut self.channel {
+            if let Some(completion) = channel.pop() {
+                return Some(self.complete(&completion));
+            }
+            // Hits could keep the caller from ever waiting, and so the misses from being seen.
+            channel.submit();
         }
-        let completion = self.channel.as_mut()?.pop()?;
-        Some(self.complete(&completion))
+        let completion = self.finished.pop_front().or_else(|| self.take_hit())?;
+        Some(self.release(completion))
     }
 
     #[inline(always)]

@@ -14,7 +14,7 @@ use byway_nvme::vendor::Handle;
 use super::engine::{Engine, Exchange, Job};
 use super::slots::Output;
 use super::transfer::{Answer, Shared};
-use crate::file::chain::handles;
+use crate::file::chain::{SHORT_CHAIN, USES_CACHE, handles, run_cached};
 
 struct Chain<'a> {
     handle: Handle,
@@ -58,7 +58,9 @@ impl Shared {
         output: &mut [u8],
     ) -> io::Result<usize> {
         request.check().and(Request::check_files(1 + others.len()))?;
-        if request.function.image().is_some()
+        if USES_CACHE && let Some(result) = self.run_cached_chain(others, request, output).await {
+            return result;
+        } else if request.function.image().is_some()
             && let Some(key) = self.blocking().binding().key()
             && let Some(others) = handles(key.serial(), others.iter().map(|it| it.blocking()))
             && let Some(engine) = Engine::get(self.blocking(), key.serial())
@@ -82,6 +84,31 @@ impl Shared {
             }
         }
         Box::pin(self.run_blocking_chain(others, request, output)).await
+    }
+
+    #[inline]
+    async fn run_cached_chain(
+        &self,
+        others: &[&Self],
+        request: Request<'_>,
+        output: &mut [u8],
+    ) -> Option<io::Result<usize>> {
+        let file = |index: usize| index.checked_sub(1).map_or(self, |other| others[other]);
+        if self.blocking().binding().cache().is_mapped() {
+            if !request.function.is_prepared() {
+                let function = request.function.clone();
+                Box::pin(self.unblock(move |_| function.prepare())).await.ok()?;
+            }
+            tokio::task::coop::consume_budget().await;
+            let (count, file) = (1 + others.len(), |index| file(index).blocking());
+            if let Some(result) = run_cached(count, file, request, output, SHORT_CHAIN) {
+                return Some(result);
+            }
+        }
+        for index in 0..=others.len() {
+            file(index).note_miss().await;
+        }
+        None
     }
 
     /// If the function cannot be loaded, the blocking call that follows says why.

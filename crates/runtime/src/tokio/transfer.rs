@@ -158,7 +158,9 @@ impl Shared {
 
     #[inline]
     pub async fn read_at(&self, into: &mut [u8], offset: u64) -> io::Result<usize> {
-        if into.len() <= LARGE
+        if let Some(len) = self.read_cached(into, offset).await {
+            return Ok(len);
+        } else if into.len() <= LARGE
             && let Some((engine, handle)) = self.engine()
         {
             let timer = self.timer(Kind::Read, offset, into.len(), 1);
@@ -170,13 +172,36 @@ impl Shared {
                 }
                 return result;
             }
-        } else if let Some(len) = self.read_cached(into, offset, 1).await {
+        } else if let Some(len) = self.read_page_cache(into, offset, 1).await {
             return Ok(len);
         }
         Box::pin(self.read_batch(&mut [(offset, into)])).await.remove(0)
     }
 
-    async fn read_cached(&self, into: &mut [u8], offset: u64, depth: usize) -> Option<usize> {
+    /// Reads from the read cache, unless the copy would keep other tasks waiting.
+    #[inline]
+    async fn read_cached(&self, into: &mut [u8], offset: u64) -> Option<usize> {
+        let (binding, len) = (self.blocking().binding(), into.len());
+        if binding.cache().is_mapped() && len <= LARGE && offset < i64::MAX as u64 - len as u64 {
+            tokio::task::coop::consume_budget().await;
+            return binding.read_cached(offset, &mut [IoSliceMut::new(into)], len);
+        }
+        self.note_miss().await;
+        None
+    }
+
+    #[inline]
+    pub async fn note_miss(&self) {
+        if self.blocking().binding().wants_cache() {
+            let map = |file: &crate::File| {
+                file.binding().map_cache();
+                Ok(())
+            };
+            let _ = Box::pin(self.unblock(map)).await;
+        }
+    }
+
+    async fn read_page_cache(&self, into: &mut [u8], offset: u64, depth: usize) -> Option<usize> {
         tokio::task::coop::consume_budget().await;
         let timer = self.timer(Kind::Read, offset, into.len(), depth);
         let len = local::read_cached(self.blocking(), into, offset)?;
@@ -187,10 +212,16 @@ impl Shared {
     }
 
     pub async fn read_batch(&self, reads: &mut [(u64, &mut [u8])]) -> Vec<io::Result<usize>> {
-        let (mut answers, depth) = (self.read_on_engine(reads).await, reads.len());
+        let (mut answers, depth) = (Vec::with_capacity(reads.len()), reads.len());
+        let cache = self.blocking().binding().cache();
+        reads.iter().for_each(|(offset, into)| _ = cache.prefetch(*offset, into.len()));
+        for (offset, into) in reads.iter_mut() {
+            answers.push(self.read_cached(into, *offset).await.map(Ok));
+        }
+        self.read_on_engine(reads, &mut answers).await;
         for ((offset, into), answer) in reads.iter_mut().zip(&mut answers) {
             if answer.is_none() {
-                *answer = self.read_cached(into, *offset, depth).await.map(Ok);
+                *answer = self.read_page_cache(into, *offset, depth).await.map(Ok);
             }
         }
         let unanswered = reads.iter().zip(&answers).filter(|(_, answer)| answer.is_none());
@@ -218,12 +249,12 @@ impl Shared {
         answers.into_iter().map(|answer| answer.unwrap_or_else(cancelled)).collect()
     }
 
-    async fn read_on_engine(&self, reads: &mut [(u64, &mut [u8])]) -> Vec<Answer> {
-        let Some((engine, handle)) = self.engine() else {
-            return reads.iter().map(|_| None).collect();
-        };
+    /// Runs the reads that have no answer yet.
+    async fn read_on_engine(&self, reads: &mut [(u64, &mut [u8])], answers: &mut [Answer]) {
+        let is_needed = answers.iter().any(Option::is_none);
+        let Some((engine, handle)) = is_needed.then(|| self.engine()).flatten() else { return };
         let (mut jobs, mut counts) = (Vec::with_capacity(reads.len()), Vec::new());
-        for (offset, into) in reads {
+        for ((offset, into), _) in reads.iter_mut().zip(&*answers).filter(|(_, it)| it.is_none()) {
             let (before, mut offset, mut rest) = (jobs.len(), *offset, &mut **into);
             while !rest.is_empty() || jobs.len() == before {
                 let into;
@@ -235,7 +266,7 @@ impl Shared {
         }
         engine.run(&mut jobs).await;
         let mut rest = &mut jobs[..];
-        let answers = counts.into_iter().map(|count| {
+        let results = counts.into_iter().map(|count| {
             let mut total = 0;
             for piece in rest.split_off_mut(..count)? {
                 match piece.exchange.answer.take()? {
@@ -247,7 +278,8 @@ impl Shared {
             }
             Some(Ok(total))
         });
-        answers.collect()
+        let open = answers.iter_mut().filter(|answer| answer.is_none());
+        open.zip(results).for_each(|(answer, result)| *answer = result);
     }
 
     /// Each piece ends before the next starts, so a short write leaves nothing beyond its end.

@@ -18,6 +18,17 @@ pub fn of(status: &Status) -> Vec<MetricFamily> {
     let help = "Commands since the daemon started.";
     let mut families = vec![family("byway_ops_total", MetricType::COUNTER, help, ops)];
 
+    let cache = &status.cache;
+    let reads = counters(&[], ("result", ["hit", "miss"]), [cache.hits, cache.misses]);
+    let help = "Reads that looked in the read cache.";
+    families.push(family("byway_cache_reads_total", MetricType::COUNTER, help, reads));
+    for (name, help, bytes) in [
+        ("byway_cache_bytes", "Memory that the read cache holds.", cache.bytes),
+        ("byway_cache_limit_bytes", "Memory that it may hold now.", cache.limit_bytes),
+    ] {
+        families.push(family(name, MetricType::GAUGE, help, [gauge(Vec::new(), bytes as f64)]));
+    }
+
     let tenants = status.tenants.iter().map(|it| (vec![label("tenant", &it.name)], &it.traffic));
     families.extend(traffic("tenant", &tenants.collect::<Vec<_>>()));
     let clients = status.clients.iter().map(|it| {
@@ -32,12 +43,9 @@ pub fn of(status: &Status) -> Vec<MetricFamily> {
     let files: Vec<_> = files.collect();
     families.extend(traffic("file", &files));
 
-    let direct = files.into_iter().zip(&status.files).map(|((labels, _), file)| {
-        let (mut metric, mut gauge) = (Metric::from_label(labels), Gauge::default());
-        gauge.set_value(u8::from(file.route.is_direct()).into());
-        metric.set_gauge(gauge);
-        metric
-    });
+    let direct = files.into_iter().zip(&status.files);
+    let direct =
+        direct.map(|((labels, _), file)| gauge(labels, u8::from(file.route.is_direct()).into()));
     let help = "Whether the file is on the direct route.";
     families.push(family("byway_file_direct", MetricType::GAUGE, help, direct));
     families.retain(|family| !family.get_metric().is_empty());
@@ -60,6 +68,13 @@ fn traffic(subject: &str, series: &[(Labels, &Traffic)]) -> [MetricFamily; 4] {
             series.iter().map(|(labels, it)| latency(labels, it)),
         ),
     ]
+}
+
+fn gauge(labels: Labels, value: f64) -> Metric {
+    let (mut metric, mut gauge) = (Metric::from_label(labels), Gauge::default());
+    gauge.set_value(value);
+    metric.set_gauge(gauge);
+    metric
 }
 
 /// Two counters, told apart by one more label.

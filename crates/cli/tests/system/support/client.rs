@@ -17,10 +17,10 @@ roles![serve];
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Api {
     Byway,
-    /// The same with default options, where other tests prefer the direct route.
-    BywayByDefault,
     /// Plain system calls: an outsider, or the reference.
     Std,
+    /// Byway with default options, where other tests prefer the direct route.
+    BywayByDefault,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -11,7 +11,11 @@ use anyhow::{Context, Result, bail, ensure};
 use byway::{File, Route, Runtime};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Api, Client, Spec, Volume, Who, byway, eventually, ext4, scratch};
+use super::{Api, Client, Spec, Volume, Who, byway, eventually, ext4, runner, scratch};
+
+/// The suites that are about the device's own reads, which the read cache would spare it.
+const UNCACHED: [&str; 7] =
+    ["asynchronous::", "chains::", "extents::", "faults::", "guest::", "overhead::", "tenants::"];
 
 /// A daemon on a socket of its own, killed when dropped.
 pub struct Daemon {
@@ -33,7 +37,9 @@ impl Daemon {
     /// Serves `dirs`, with more `options` on the command line. Test files are open to every user, so
     /// it adds `--trust-users`.
     pub fn serve_with(dirs: &[&Path], options: &[&str]) -> Result<Self> {
-        Self::serve_exactly(dirs, &[options, &["--trust-users"]].concat())
+        let is_uncached = UNCACHED.iter().any(|suite| runner::test_name().starts_with(suite));
+        let more = &["--trust-users", "--cache-size=0"][..1 + usize::from(is_uncached)];
+        Self::serve_exactly(dirs, &[options, more].concat())
     }
 
     /// Serves `dirs`, with `options` and no others.

@@ -50,6 +50,8 @@ pub enum Op {
     ReadVectored(Vec<u64>),
     WriteVectored(Vec<Fill>),
     ReadAll,
+    /// Reads so many single bytes all over a small file. Some dozens bring it into the read cache.
+    Reread(u64),
     SeekTo(u64),
     SeekBy(i64),
     SeekFromEnd(i64),
@@ -169,6 +171,13 @@ impl Handle {
                 either!(handle, file => file.write_vectored(&slices)).map(count)
             }
             (handle, Op::ReadAll) => either!(handle, file => contents(file)).map(Reply::Data),
+            (handle, &Op::Reread(count)) => {
+                let mut data = buffer(count);
+                for (byte, step) in data.chunks_mut(1).zip(0..) {
+                    either!(handle, file => file.read_at(byte, step * 28_657 % 100_003))?;
+                }
+                Ok(Reply::Data(data))
+            }
             (handle, &Op::SeekTo(offset)) => handle.seek(SeekFrom::Start(offset)),
             (handle, &Op::SeekBy(delta)) => handle.seek(SeekFrom::Current(delta)),
             (handle, &Op::SeekFromEnd(delta)) => handle.seek(SeekFrom::End(delta)),

@@ -87,6 +87,11 @@ pub fn scratch() -> &'static Path {
     PATH.get_or_init(|| env::var_os(SCRATCH).expect("set by the runner").into())
 }
 
+/// The name of the test that this process runs.
+pub(super) fn test_name() -> String {
+    env::args().nth(2).unwrap_or_default()
+}
+
 /// Whether this test got its namespaces, and so may mount.
 pub(super) fn is_confined() -> bool {
     getpid().is_init() || (is_guest() && env::args().nth(1).is_some_and(|mode| mode == RUN_TEST))

@@ -1,0 +1,237 @@
+//! The daemon's side of one file's cache.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, AtomicU64};
+
+use byway_nvme::memory::{SharedMemory, View};
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, fallocate};
+
+use crate::admission::Fill;
+use crate::budget::{Cache, Charge};
+use crate::layout::{self, CHUNK, Capacity, block_shift, bytes_of, runs};
+use crate::protocol::{Content, Words};
+use crate::store::Memory;
+
+/// The most fills that wait. More misses ask again.
+const MAX_FILLS: usize = 4096;
+
+/// What a file's cache is made from.
+pub struct Setup {
+    /// The file's size.
+    pub size: u64,
+    /// Whether its medium is RAM.
+    pub is_in_memory: bool,
+    /// The name and the weight of the tenant whose share holds it.
+    pub tenant: (String, u16),
+    /// Has some thread take [`next_fill`](FileCache::next_fill) until there is none. It must not block.
+    pub schedule: Box<dyn Fn() + Send + Sync>,
+}
+
+#[derive(Default)]
+struct Fills {
+    waiting: VecDeque<Fill>,
+    is_scheduled: bool,
+}
+
+/// One file's cache. It starts withdrawn, and must be [closed](Self::close).
+pub struct FileCache {
+    pub(crate) cache: Arc<Cache>,
+    pub(crate) charge: Charge,
+    pub(crate) is_in_memory: bool,
+    /// For each chunk, its misses since it was last asked for.
+    pub(crate) misses: Box<[AtomicU16]>,
+    /// The bytes of its resident blocks, and the chunks that have some. The budget's lock covers
+    /// every change.
+    pub(crate) resident: AtomicU64,
+    pub(crate) chunks: Mutex<BTreeSet<u64>>,
+    capacity: Capacity,
+    memory: Memory,
+    fills: Mutex<Fills>,
+    schedule: Box<dyn Fn() + Send + Sync>,
+}
+
+impl std::fmt::Debug for FileCache {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("FileCache").field("resident", &self.resident).finish_non_exhaustive()
+    }
+}
+
+impl FileCache {
+    /// Fails if the budget has no place for a file of that size.
+    pub fn new(cache: &Arc<Cache>, setup: Setup) -> io::Result<Arc<Self>> {
+        let Setup { size, is_in_memory, tenant, schedule } = setup;
+        let (charge, capacity) = cache.admit(tenant, size)?;
+        let memory = cache.store.create(capacity.memory_len());
+        let memory = memory.inspect_err(|_| cache.release(&charge, 0))?;
+        Ok(Arc::new(Self {
+            cache: Arc::clone(cache),
+            charge,
+            is_in_memory,
+            misses: (0..capacity.bytes() / CHUNK).map(|_| AtomicU16::new(0)).collect(),
+            resident: AtomicU64::new(0),
+            chunks: Mutex::default(),
+            capacity,
+            memory,
+            fills: Mutex::default(),
+            schedule,
+        }))
+    }
+
+    /// The capacity and the first two descriptors for [`Reader::map`](crate::Reader::map).
+    pub fn share(&self) -> io::Result<(u64, [OwnedFd; 2])> {
+        let fds = [self.memory.read_only.try_clone()?, self.cache.daemon.read_only.try_clone()?];
+        Ok((self.capacity.bytes(), fds))
+    }
+
+    #[inline]
+    pub(crate) fn words(&self) -> Words<'_> {
+        self.capacity.words(self.memory.mapping.view(), self.cache.daemon.mapping.view().word(0))
+    }
+
+    /// The file's size, as far as the cache has room.
+    #[inline]
+    pub(crate) fn size(&self) -> u64 {
+        self.words().size().min(self.capacity.bytes())
+    }
+
+    /// The blocks that hold any of `bytes`.
+    #[inline]
+    pub(crate) fn blocks(&self, bytes: &Range<u64>) -> Range<usize> {
+        let end = bytes.end.min(self.capacity.bytes()).div_ceil(1 << block_shift());
+        (bytes.start >> block_shift()).min(end) as usize..end as usize
+    }
+
+    /// `bytes`, and the rest of the blocks that they lie in.
+    pub fn whole_blocks(&self, bytes: &Range<u64>) -> Range<u64> {
+        bytes_of(&self.blocks(bytes))
+    }
+
+    /// Lets readers hit the first `size` bytes. With `is_exact`, they may take that for the file's end.
+    pub fn set_size(&self, size: u64, is_exact: bool) {
+        self.words().set_size(size, is_exact);
+    }
+
+    /// Makes every read miss. Whatever changes meanwhile must be invalidated before the next `set_size`.
+    pub fn withdraw(&self) {
+        self.words().withdraw();
+    }
+
+    /// Drops `bytes`. The caller keeps them from being filled until they have changed.
+    pub fn invalidate(&self, bytes: &Range<u64>) {
+        let words = self.words();
+        for chunk in self.chunks.lock().range(bytes.start / CHUNK..bytes.end.div_ceil(CHUNK)) {
+            let Range { start, end } = layout::chunk(*chunk);
+            let blocks = self.blocks(&(bytes.start.max(start)..bytes.end.min(end)));
+            blocks.for_each(|block| words.invalidate(block));
+        }
+    }
+
+    /// Keeps `bytes` out of the cache until [`end_write`](Self::end_write). Returns whether any were in.
+    #[inline]
+    pub fn start_write(&self, bytes: &Range<u64>) -> bool {
+        self.words().start_write(self.blocks(bytes))
+    }
+
+    /// The write has ended, however it went.
+    #[inline]
+    pub fn end_write(&self, bytes: &Range<u64>) {
+        self.words().end_write(self.blocks(bytes));
+    }
+
+    /// Fills the stale blocks that lie wholly in `bytes`. `read` gets an offset and whole blocks, and
+    /// returns whether it has read all that the file has of them.
+    pub fn fill(&self, bytes: &Range<u64>, mut read: impl FnMut(u64, View<'_>) -> bool) {
+        let (words, block) = (self.words(), 1 << block_shift());
+        let end = (bytes.end / block * block).min(self.size());
+        let blocks = self.blocks(&(bytes.start.next_multiple_of(block)..end));
+        for run in runs(blocks, |block| words.start_fill(block)) {
+            let Range { start, end } = bytes_of(&run);
+            let to = self.memory.mapping.view().slice(start as usize, (end - start) as usize);
+            let was_read = read(start, to);
+            run.for_each(|block| words.end_fill(block, was_read));
+        }
+    }
+
+    /// Queues a fill, and schedules the queue once it has `batch`.
+    pub(crate) fn request(&self, fill: Fill, batch: usize) {
+        let mut fills = self.fills.lock();
+        if fills.waiting.len() < MAX_FILLS {
+            fills.waiting.push_back(fill);
+        }
+        if fills.waiting.len() >= batch && !std::mem::replace(&mut fills.is_scheduled, true) {
+            drop(fills);
+            (self.schedule)();
+        }
+    }
+
+    /// The next fill that misses have asked for.
+    pub fn next_fill(&self) -> Option<Fill> {
+        let mut fills = self.fills.lock();
+        fills.is_scheduled = !fills.waiting.is_empty();
+        fills.waiting.pop_front()
+    }
+
+    /// Gives a fill's blocks memory, if the budget can find it. Returns whether any is now stale.
+    pub fn allocate(self: &Arc<Self>, fill: &Fill) -> bool {
+        let (words, blocks) = (self.words(), self.blocks(&fill.bytes));
+        let count = |content| blocks.clone().filter(|it| words.content(*it) == content).count();
+        let absent = (count(Content::Absent) as u64) << block_shift();
+        if absent > 0 {
+            self.cache.allocate(self, fill, absent, || self.populate(blocks.clone()));
+        }
+        count(Content::Stale) > 0
+    }
+
+    /// Makes blocks resident, and returns the bytes that it has added.
+    fn populate(&self, blocks: Range<usize>) -> u64 {
+        let (words, fd, mut added) = (self.words(), &self.memory.writable, 0);
+        for run in runs(blocks, |block| words.content(block) == Content::Absent) {
+            let (bytes, mode) = (bytes_of(&run), FallocateFlags::KEEP_SIZE);
+            let len = bytes.end - bytes.start;
+            if (len == CHUNK && SharedMemory::collapse(fd, bytes.clone()).is_ok())
+                || fallocate(fd, mode, bytes.start, len).is_ok()
+            {
+                run.for_each(|block| words.set_resident(block));
+                added += len;
+            }
+        }
+        added
+    }
+
+    /// Makes a chunk's valid blocks idle.
+    pub(crate) fn deactivate(&self, chunk: u64) {
+        let words = self.words();
+        self.blocks(&layout::chunk(chunk)).for_each(|block| words.deactivate(block));
+    }
+
+    /// Frees a chunk's blocks: with `force` the valid ones too. Returns the bytes that it has freed, and
+    /// whether any block is left.
+    pub(crate) fn evict(&self, chunk: u64, force: bool) -> (u64, bool) {
+        let (words, blocks, mut freed) = (self.words(), self.blocks(&layout::chunk(chunk)), 0);
+        let goes = |block| {
+            let is_evicted = words.evict(block, force);
+            freed += u64::from(is_evicted) << block_shift();
+            // Absent blocks join the runs, so that one call frees many scattered pages.
+            is_evicted || words.content(block) == Content::Absent
+        };
+        runs(blocks.clone(), goes).for_each(|run| self.free(bytes_of(&run)));
+        (freed, blocks.into_iter().any(|block| words.content(block) != Content::Absent))
+    }
+
+    fn free(&self, bytes: Range<u64>) {
+        let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = fallocate(&self.memory.writable, mode, bytes.start, bytes.end - bytes.start);
+    }
+
+    /// Frees all its memory, even if clients keep it mapped. Nothing may fill or write any more.
+    pub fn close(&self) {
+        self.withdraw();
+        self.cache.forget(self);
+        self.free(0..(self.capacity.memory_len() as u64).next_multiple_of(CHUNK));
+    }
+}
