@@ -231,14 +231,14 @@ import mmap, os, sys, time
 fd, buffer = os.open("f", int(sys.argv[1])), mmap.mmap(-1, 4096)
 deadline = time.monotonic() + float(sys.argv[2])
 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-def is_moved():
-    flags = open(f"/proc/self/fdinfo/{fd}").read().split()[3]
-    return bool(int(flags, 8) & os.O_PATH)
+info, calls = os.open(f"/proc/self/fdinfo/{fd}", os.O_RDONLY), 0
+def is_moved(): return bool(int(os.pread(info, 99, 0).split()[3], 8) & os.O_PATH)
 for wanted in True, False:
     while is_moved() != wanted:
         assert time.monotonic() < deadline, "it never moved" if wanted else "it never returned"
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-        for n in range(64): os.preadv(fd, [buffer], n * 4096)
+        if calls % 64 == 0: os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.preadv(fd, [buffer], calls % 64 * 4096)
+        calls += 1
 os.preadv(fd, [buffer], 0)
 "#;
     let rig = Rig::new()?;
