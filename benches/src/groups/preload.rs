@@ -204,6 +204,9 @@ fn fio(lab: &mut Lab, arguments: &str, target: f64) -> Result<Cell> {
             .arg("--filename")
             .arg(path.file_name().context("no name")?);
         command.current_dir(path.parent().context("no folder")?);
+        // Whatever an earlier cell did, both files are read into folios of the same sizes.
+        fs::File::open(path)?.sync_data()?;
+        data::drop_cache(path)?;
         let (mut run, path) = (program(command, parse_fio), path.clone());
         Ok(SelfTimed(move |ops, meter| {
             warm(&path)?;
