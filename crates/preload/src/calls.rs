@@ -206,36 +206,56 @@ pub fn transfer<'a>(
         }
     };
     let local = || {
-        let timer = entry.usage.timer(Operation::new(kind, offset.unwrap_or(0), len));
-        let result = native();
-        if let Ok(len) = usize::try_from(result) {
-            entry.count(Route::Local, len);
-            is_due.set(match timer {
-                Some(timer) => record_local(open, timer, offset, len),
-                None => entry.usage.count_down(),
-            });
-        }
+        let (result, due) = run_local(open, (kind, offset, len), &native);
+        is_due.set(due);
         result
     };
-    let result = match (offset, entry.tracking()) {
-        // No move need wait for a call that leaves the position alone. If the descriptor has moved
-        // by the time that the kernel looks, the call fails with EBADF, and starts again.
-        (Some(_), Tracking::Watched) => {
-            let errno = sys::errno();
-            match local() {
-                -1 if sys::errno() == libc::EBADF => {
-                    sys::set_errno(errno);
-                    call(entry, moved, local)
-                }
-                result => result,
-            }
-        }
-        _ => call(entry, moved, local),
-    };
+    let result = call(entry, moved, local);
     if is_due.get() {
         usage::review(fd, entry);
     }
     result
+}
+
+/// The short way for a [`transfer`] at an offset on a watched descriptor. No move need wait for a
+/// call that leaves the position alone: if the descriptor has moved by the time that the kernel
+/// looks, the call fails with `EBADF`, and this returns `None`.
+#[inline(always)]
+pub fn try_local(
+    open @ (fd, entry): Open,
+    transfer @ (_, offset, _): (Kind, Option<u64>, usize),
+    native: impl Fn() -> isize,
+) -> Option<isize> {
+    if offset.is_none() || entry.tracking() != Tracking::Watched {
+        return None;
+    }
+    let errno = sys::errno();
+    let (result, is_due) = run_local(open, transfer, native);
+    if result < 0 && sys::errno() == libc::EBADF {
+        sys::set_errno(errno);
+        return None;
+    }
+    if is_due {
+        usage::review(fd, entry);
+    }
+    Some(result)
+}
+
+/// Returns the call's result, and whether a review is due.
+#[inline(always)]
+fn run_local(
+    open @ (_, entry): Open,
+    (kind, offset, len): (Kind, Option<u64>, usize),
+    native: impl Fn() -> isize,
+) -> (isize, bool) {
+    let timer = entry.usage.timer(Operation::new(kind, offset.unwrap_or(0), len));
+    let result = native();
+    let Ok(len) = usize::try_from(result) else { return (result, false) };
+    entry.count(Route::Local, len);
+    match timer {
+        Some(timer) => (result, record_local(open, timer, offset, len)),
+        None => (result, entry.usage.count_down()),
+    }
 }
 
 /// Returns whether a review is due.

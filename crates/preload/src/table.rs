@@ -135,7 +135,7 @@ impl FdEntry {
     }
 
     /// Counts a read or a write for the report.
-    #[inline]
+    #[inline(always)]
     pub fn count(&self, route: Route, bytes: usize) {
         if let Some(statistics) = process::statistics() {
             let record = if matches!(route, Route::Local) { &self.reason } else { &self.record };

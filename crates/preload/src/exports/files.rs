@@ -38,18 +38,19 @@ pub fn transfer(
             native()
         }
     };
-    match table::find(fd) {
-        None => native(),
-        Some(entry) => transfer_tracked((fd, entry), is_write, memory, offset, native),
-    }
+    let Some(entry) = table::find(fd) else { return native() };
+    let len = if let Memory::One(_, len) = memory { len } else { 0 };
+    let kind = if is_write { Kind::Write } else { Kind::Read };
+    let transfer = (kind, offset.map(|offset| offset as u64), len);
+    calls::try_local((fd, entry), transfer, native)
+        .unwrap_or_else(|| transfer_tracked((fd, entry), transfer, memory, native))
 }
 
 #[inline(never)]
 fn transfer_tracked(
     open: (c_int, &'static FdEntry),
-    is_write: bool,
+    transfer @ (kind, ..): (Kind, Option<u64>, usize),
     memory: Memory,
-    offset: Option<off_t>,
     native: impl Fn() -> isize,
 ) -> isize {
     let mut one;
@@ -69,15 +70,13 @@ fn transfer_tracked(
         // kinds of slice have the layout of `iovec`, and the vectors themselves are only read.
         unsafe {
             (!start.is_null() && std::slice::from_raw_parts(start, count).iter().all(is_sound))
-                .then(|| match is_write {
+                .then(|| match kind == Kind::Write {
                     true => Buffers::Write(std::slice::from_raw_parts(start.cast(), count)),
                     false => Buffers::Read(std::slice::from_raw_parts_mut(start.cast(), count)),
                 })
         }
     };
-    let len = if let Memory::One(_, len) = memory { len } else { 0 };
-    let kind = if is_write { Kind::Write } else { Kind::Read };
-    calls::transfer(open, (kind, offset.map(|offset| offset as u64), len), buffers, native)
+    calls::transfer(open, transfer, buffers, native)
 }
 
 /// A fortified read, which libc ends the program for if the buffer is too short.

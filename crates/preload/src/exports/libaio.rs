@@ -7,12 +7,13 @@ use std::ffi::{c_int, c_long, c_void};
 
 use byway_client::Control;
 use byway_preload_setup::Route;
+use byway_route::{Kind, Operation};
 use libc::timespec;
 
 use super::files::{self, Memory};
 use crate::aio::{Context, Event};
-use crate::table::{self, Tracking};
-use crate::{descriptors, lost_writes, moves, process, sys};
+use crate::table::{self, FdEntry, Tracking};
+use crate::{descriptors, lost_writes, moves, process, sys, usage};
 
 const PREAD: u16 = 0;
 const PWRITE: u16 = 1;
@@ -39,32 +40,73 @@ unsafe extern "C-unwind" fn io_submit(
     count: c_long,
     list: *const *const libc::iocb,
 ) -> c_int {
-    // SAFETY: the program promises `count` pointers to requests.
-    let (pointers, request) = unsafe {
-        let len = if list.is_null() { 0 } else { count.max(0) as usize };
-        let pointers = if len == 0 { &[] } else { std::slice::from_raw_parts(list, len) };
-        (pointers, |pointer: &*const libc::iocb| pointer.as_ref())
+    if list.is_null() || count <= 0 {
+        return submit(id, count as usize, list) as c_int;
+    }
+    // SAFETY: the program promises `count` pointers to requests, and a reference that may be null
+    // has the layout of one.
+    let requests: &[Request<'_>] =
+        unsafe { std::slice::from_raw_parts(list.cast(), count as usize) };
+    let is_local = |request: &&libc::iocb| {
+        let tracking = table::find(request.aio_fildes as c_int).map(FdEntry::tracking);
+        matches!(tracking, None | Some(Tracking::Watched)) && !must_fail(request)
     };
-    let is_intercepted = |request| may_run_here(request) || must_fail(request);
-    if !pointers.iter().filter_map(request).any(is_intercepted) {
-        let result = submit(id, count as usize, list);
-        for request in pointers[..result.max(0) as usize].iter().filter_map(request) {
-            table::find(request.aio_fildes as c_int)
-                .inspect(|entry| entry.count(Route::Local, len(request)));
+    let mut submitted = 0;
+    // For the report, each is counted by itself.
+    if process::statistics().is_none() && requests.iter().flatten().all(is_local) {
+        match submit_locally(id, requests) {
+            // The next request's descriptor may have moved just then.
+            result if result == -libc::EBADF as isize => {}
+            result @ 1.. if result < count as isize => submitted = result as usize,
+            result => return result as c_int,
         }
-        return result as c_int;
     }
     let errno = sys::errno();
-    for (done, pointer) in pointers.iter().enumerate() {
-        let native = || submit(id, 1, pointer);
-        let result =
-            request(pointer).map_or_else(native, |request| submit_one(id, request, native));
+    for (done, request) in requests.iter().enumerate().skip(submitted) {
+        let native = || submit(id, 1, list.wrapping_add(done));
+        let result = request.map_or_else(native, |request| submit_one(id, request, native));
         sys::set_errno(errno);
         if result < 0 {
             return if done > 0 { done as c_int } else { result as c_int };
         }
     }
     count as c_int
+}
+
+type Request<'a> = Option<&'a libc::iocb>;
+
+/// Submits a batch in one system call. To the cost model, its first request stands for them all.
+#[inline(always)]
+fn submit_locally(id: usize, requests: &[Request<'_>]) -> isize {
+    let native = || submit(id, requests.len(), requests.as_ptr().cast());
+    // It is copied, since another thread may reap and free it once the kernel has it.
+    let Some(first) = requests[0].copied() else { return native() };
+    let fd = first.aio_fildes as c_int;
+    let (Some(entry), Some(kind)) = (table::find(fd), kind(&first)) else { return native() };
+    let operation = Operation::new(kind, first.aio_offset as u64, len(&first));
+    let timer = entry.usage.timer(operation);
+    let result = native();
+    let is_due = match (timer, result) {
+        (Some(timer), 1..) => {
+            let mut sample = timer.stop(1, false);
+            sample.start = sample.end - (sample.end - sample.start) / result as u64;
+            (0..result).any(|_| entry.usage.record(sample, false))
+        }
+        _ => entry.usage.count_down(),
+    };
+    if is_due && may_run_here(&first) {
+        usage::review(fd, entry);
+    }
+    result
+}
+
+/// Whether it is a read or a write.
+fn kind(request: &libc::iocb) -> Option<Kind> {
+    match request.aio_lio_opcode {
+        PREAD | PREADV => Some(Kind::Read),
+        PWRITE | PWRITEV => Some(Kind::Write),
+        _ => None,
+    }
 }
 
 /// Whether the request syncs a file that has lost a write.
@@ -107,13 +149,13 @@ fn memory(request: &libc::iocb) -> Memory {
     }
 }
 
-/// How much a request that the kernel has accepted asks for.
+/// How much a request asks for.
 fn len(request: &libc::iocb) -> usize {
     match memory(request) {
-        Memory::Many(start, count @ 1..) => {
-            // SAFETY: the kernel has just read the same vectors.
+        Memory::Many(start, count @ 1..=libc::UIO_MAXIOV) if !start.is_null() => {
+            // SAFETY: the program promises that many vectors.
             let parts = unsafe { std::slice::from_raw_parts(start, count as usize) };
-            parts.iter().map(|part| part.iov_len).sum()
+            parts.iter().fold(0, |sum, part| part.iov_len.saturating_add(sum))
         }
         _ => request.aio_nbytes as usize,
     }
@@ -123,15 +165,20 @@ fn len(request: &libc::iocb) -> usize {
 fn submit_one(id: usize, request: &libc::iocb, native: impl Fn() -> isize) -> isize {
     let fd = request.aio_fildes as c_int;
     let native = || if must_fail(request) { -libc::EIO as isize } else { native() };
+    let (len, is_transfer) = (len(request), kind(request).is_some());
     if !may_run_here(request) {
-        return native();
+        let result = native();
+        if let Some(entry) = table::find(fd).filter(|_| is_transfer && result > 0) {
+            entry.count(Route::Local, len);
+        }
+        return result;
     }
     let mut backlog = Context::find(id).map(Context::lock).filter(|backlog| backlog.can_take());
     let submitted = std::cell::Cell::new(None);
     let native = || {
         let result = native();
         submitted.set(Some(result));
-        if result < 0 { sys::fail(-result as c_int) } else { len(request) as isize }
+        if result < 0 { sys::fail(-result as c_int) } else { len as isize }
     };
     let result = match (request.aio_lio_opcode, &backlog) {
         (sync @ (FSYNC | FDSYNC), Some(_))

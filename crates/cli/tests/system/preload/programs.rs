@@ -69,7 +69,7 @@ fn fio(engine: &str) -> Result<()> {
             fio "$@" | grep '^3;' | cut -d';' -f3,5,6,47
             env -u LD_PRELOAD fio "$@" --verify_only | grep '^3;' | cut -d';' -f3,5
         }}
-        job processes --rw=randwrite --bsrange=512-64k --direct=1 --fdatasync=20
+        job processes --rw=randwrite --bsrange=512-64k --direct=1 --fdatasync=20 --iodepth_batch=4
         job threads --thread --rw=randwrite --bs=1000 --bs_unaligned"#
     );
     let direct = compare(&Rig::new()?, &script)?;
