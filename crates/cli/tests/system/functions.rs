@@ -27,6 +27,7 @@ tests![
     hits_need_no_function_and_no_request_skips_one,
     snapshots_are_taken_under_load,
     a_mirror_is_added_under_load_and_survives_a_crash,
+    a_served_disk_is_mirrored_over_nbd,
     a_classifier_is_replaced_in_use_and_stays_inside_its_files,
     a_function_of_your_own_sees_every_write_and_is_confined,
     an_async_function_has_a_whole_batch_in_flight,
@@ -265,6 +266,40 @@ fn a_mirror_is_added_under_load_and_survives_a_crash() -> Result<()> {
             .context(format)?;
     }
     Ok(())
+}
+
+fn a_served_disk_is_mirrored_over_nbd() -> Result<()> {
+    need_tool("qemu-nbd")?;
+    let rig = Rig::new()?;
+    let model = create(&rig, "qcow2")?;
+    let (copy, socket) = (scratch().join("copy"), scratch().join("nbd.sock"));
+    fs::File::create(&copy)?.set_len(SIZE)?;
+    let mut command = std::process::Command::new("qemu-nbd");
+    let mut nbd =
+        command.args(["--persistent", "-f", "raw", "-k"]).args([&socket, &copy]).spawn()?;
+    let mut test = || {
+        eventually("qemu-nbd listens", || Ok(socket.exists()))?;
+        let server = Server::start(&rig, "")?;
+        let mut host = server.host(model.clone())?;
+        let add = format!("byway disk mirror add vm 'nbd+unix:///?socket={}'", socket.display());
+        let (dir, daemon) = (rig.volume.dir(), rig.daemon.socket());
+        host.work_during(|| {
+            script(dir, daemon, &format!("{add}; byway disk snapshot create vm a"))
+        })?;
+        host.work(3)?;
+        on(&rig, "byway disk mirror status vm")?;
+        same(&fs::read(&copy)?, &host.model)?;
+        nbd.kill()?;
+        eventually("the idle disk is degraded", || {
+            Ok(on(&rig, "byway disk mirror status vm").is_err())
+        })?;
+        host.work(1)?;
+        host.verify()?;
+        server.stop()
+    };
+    let result = test();
+    nbd.kill().and_then(|()| nbd.wait())?;
+    result
 }
 
 fn a_classifier_is_replaced_in_use_and_stays_inside_its_files() -> Result<()> {
