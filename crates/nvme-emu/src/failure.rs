@@ -17,6 +17,8 @@ pub type Outcome = Result<u64, Failure>;
 impl Failure {
     /// A buffer that is not mapped, or no longer backed.
     pub const BAD_MEMORY: Self = Self { status: Status::DATA_TRANSFER_ERROR, errno: Errno::FAULT };
+    /// A routed disk that its owner's connection has taken with it, as when the daemon stops.
+    pub const DISK_CLOSED: Self = Self { status: Status::INVALID_NAMESPACE, errno: Errno::NOTCONN };
 }
 
 /// The status and result fields of a completion.

@@ -6,9 +6,10 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use rustix::buffer::spare_capacity;
@@ -24,6 +25,8 @@ pub struct Process {
     pidfd: OwnedFd,
     /// A connection that the process may have passed to another, which then takes its place.
     connection: Option<OwnedFd>,
+    /// The link to its controller, if another process stands between the two.
+    link: OnceLock<UnixStream>,
     exited: AtomicBool,
     /// The file of each window through which it may write.
     writable: Mutex<Slab<Arc<FileState>>>,
@@ -42,8 +45,17 @@ impl Process {
             if !self.exited.swap(true, SeqCst) {
                 writable.iter().for_each(|(_, file)| file.add_dead_writer());
             }
+            if let Some(link) = self.link.get() {
+                _ = link.shutdown(std::net::Shutdown::Both);
+            }
         }
         exited
+    }
+
+    /// Shuts `link` down at its exit, so that no writer waits for the process at the other end to.
+    pub fn disconnect_at_exit(&self, link: UnixStream) {
+        self.link.get_or_init(|| link);
+        self.has_exited();
     }
 
     /// Whether [`has_exited`](Self::has_exited) has said so.
@@ -121,7 +133,15 @@ impl Processes {
         let events = EventFlags::IN | EventFlags::ONESHOT;
         epoll::add(&self.epoll, &pidfd, EventData::new_u64(key as u64), events)?;
         let (exited, writable, set) = (false.into(), Mutex::default(), Arc::clone(self));
-        let process = Arc::new(Process { pidfd, connection, exited, writable, set, key });
+        let process = Arc::new(Process {
+            pidfd,
+            connection,
+            link: OnceLock::new(),
+            exited,
+            writable,
+            set,
+            key,
+        });
         all.insert(Arc::downgrade(&process));
         Ok(process)
     }

@@ -9,13 +9,13 @@ use std::sync::mpsc::channel;
 use byway_iommu_model::{Access, DmaRegion, Pasid};
 use byway_nvme::memory::SharedMemory;
 use byway_nvme::notify::{Attach, NotifyQueues};
-use byway_nvme::spec::Status;
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::budget::Budgets;
 use crate::client::{Namespaces, RouterId};
 use crate::device::Device;
+use crate::failure::Failure;
 use crate::poller::{Mailbox, Message};
 use crate::process::Process;
 use crate::router::{AttachedFunction, Classifier, RouterMessage};
@@ -136,13 +136,9 @@ impl Drop for Attachment {
 
 impl RouterId {
     /// Has the disk's function flush it, and waits for that.
-    pub fn flush(self, device: &Device) -> Result<(), Status> {
+    pub(crate) fn flush(self, device: &Device) -> Result<(), Failure> {
         let (reply, outcome) = channel();
         device.pollers[self.poller].send(Message::Router(RouterMessage::Flush(self, reply)));
-        outcome
-            .recv()
-            .map_err(|_| Status::INVALID_NAMESPACE)?
-            .map(drop)
-            .map_err(|failure| failure.status)
+        outcome.recv().map_err(|_| Failure::DISK_CLOSED)?.map(drop)
     }
 }

@@ -5,6 +5,18 @@ use serde::{Deserialize, Serialize};
 use crate::spec::PAGE;
 use crate::vendor::{MAX_TRANSFER, WindowId};
 
+/// Byway's own vfio-user command, which lets a disk's controller outlast the daemon. It carries two
+/// memfds that are sealed against shrinking, of [`BAR_BYTES`] and [`STATE_BYTES`], and a descriptor
+/// that the controller closes once it has ended and has no command in flight.
+///
+/// The controller uses the first as BAR0, and keeps its state in the second. If that already has
+/// state, it goes on from there, so the host's DMA memory and interrupts must have been sent before.
+pub const RESUME: u16 = 0xb700;
+/// The size of a disk's BAR0.
+pub const BAR_BYTES: usize = 16 << 10;
+/// The room for a controller's state, of which it touches little.
+pub const STATE_BYTES: usize = 16 << 20;
+
 /// What holds a disk's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {

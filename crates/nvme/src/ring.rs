@@ -39,6 +39,25 @@ impl Cursor {
         }
     }
 
+    /// The index, plus the ring's size in every other pass.
+    #[inline]
+    fn position(&self) -> u32 {
+        self.index + if self.phase { 0 } else { self.entries }
+    }
+
+    /// Goes to where `steps` calls of `advance` lead from the start.
+    fn seek(&mut self, steps: u64) {
+        let entries = u64::from(self.entries);
+        (self.index, self.phase) = ((steps % entries) as u32, (steps / entries).is_multiple_of(2));
+    }
+
+    /// Whether the entry here of a completion ring is of the present pass.
+    #[inline]
+    fn is_posted(&self, cq: &Span) -> bool {
+        // Pairs with the store in `DeviceCq::post`: the entry and its data come before the tag.
+        (cq.load(self.offset(COMPLETION) + TAG, Acquire) >> 16 & 1 == 1) == self.phase
+    }
+
     /// How many steps ahead `index` is.
     #[inline]
     fn until(&self, index: u32) -> u32 {
@@ -119,9 +138,7 @@ impl HostQueue {
     /// Whether [`pop`](Self::pop) has something to return.
     #[inline]
     pub fn is_ready(&self) -> bool {
-        // Pairs with the store in `DeviceCq::post`: the entry and its data come before the tag.
-        let tag = self.cq.load(self.head.offset(COMPLETION) + TAG, Acquire);
-        (tag >> 16 & 1 == 1) == self.head.phase
+        self.head.is_posted(&self.cq)
     }
 
     /// Takes the next completion.
@@ -154,7 +171,14 @@ impl DeviceSq {
     /// Takes a ring and its doorbell, which it resets.
     pub fn new(id: u16, ring: Span, doorbell: Span) -> Self {
         doorbell.store(0, 0, Release);
-        Self { head: Cursor::new(&ring, COMMAND), ring, doorbell, id }
+        Self::after(0, id, ring, doorbell)
+    }
+
+    /// Takes over a queue in use, from which so many commands have been `taken`.
+    pub fn after(taken: u64, id: u16, ring: Span, doorbell: Span) -> Self {
+        let mut head = Cursor::new(&ring, COMMAND);
+        head.seek(taken);
+        Self { head, ring, doorbell, id }
     }
 
     /// Carries the doorbell's value over to another place, and reads it there from now on.
@@ -216,8 +240,43 @@ impl DeviceCq {
     /// Takes a ring and its doorbell, which it resets.
     pub fn new(ring: Span, doorbell: Span) -> Self {
         doorbell.store(0, 0, Release);
-        let tail = Cursor::new(&ring, COMPLETION);
-        Self { free: tail.entries - 1, tail, ring, doorbell, reserved: 0 }
+        let queue = Self::in_use(ring, doorbell);
+        Self { free: queue.tail.entries - 1, ..queue }
+    }
+
+    /// Takes over a queue in use. [`seek`](Self::seek) to where it was.
+    pub fn in_use(ring: Span, doorbell: Span) -> Self {
+        Self { free: 0, tail: Cursor::new(&ring, COMPLETION), ring, doorbell, reserved: 0 }
+    }
+
+    /// Where the next completion goes, with its phase.
+    #[inline]
+    pub fn position(&self) -> u32 {
+        self.tail.position()
+    }
+
+    /// Goes to an earlier device's [`position`](Self::position).
+    pub fn seek(&mut self, position: u32) {
+        self.tail.seek(position.into());
+    }
+
+    /// Moves past the next entry if an earlier device has posted it, and returns whether it has.
+    pub fn skip_posted(&mut self) -> bool {
+        let is_posted = self.tail.is_posted(&self.ring);
+        if is_posted {
+            self.tail.advance();
+        }
+        is_posted
+    }
+
+    /// Reserves entries for commands that an earlier device had reserved them for.
+    pub fn readmit(&mut self, commands: u32) {
+        (self.reserved, self.free) = (self.reserved + commands, 0);
+    }
+
+    /// Gives up the entry of a command that a later device is to complete.
+    pub fn unreserve(&mut self) {
+        self.reserved -= 1;
     }
 
     /// Carries the doorbell's value over to another place, and reads it there from now on.
@@ -265,7 +324,7 @@ impl DeviceCq {
         let dnr = u32::from(status.0 & !Completion::RELAYED != 0) << 31;
         let tag =
             dnr | u32::from(status.0) << 17 | u32::from(self.tail.phase) << 16 | u32::from(cid);
-        // Pairs with the load in `HostQueue::is_ready`.
+        // Pairs with the load in `Cursor::is_posted`.
         self.ring.store(offset + TAG, tag, Release);
         self.tail.advance();
         self.reserved -= 1;

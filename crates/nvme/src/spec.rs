@@ -20,6 +20,7 @@ pub mod admin {
     pub const SET_FEATURES: u8 = 0x09;
     pub const GET_FEATURES: u8 = 0x0a;
     pub const ASYNC_EVENT: u8 = 0x0c;
+    pub const KEEP_ALIVE: u8 = 0x18;
     pub const DOORBELL_BUFFER: u8 = 0x7c;
 }
 
@@ -36,6 +37,8 @@ pub mod feature {
     pub const VECTOR: u8 = 0x09;
     pub const WRITE_ATOMICITY: u8 = 0x0a;
     pub const EVENTS: u8 = 0x0b;
+    pub const KEEP_ALIVE: u8 = 0x0f;
+    pub const HOST_BEHAVIOR: u8 = 0x16;
 }
 
 /// Log page identifiers (section 5.14.1).
@@ -44,6 +47,7 @@ pub mod log {
     pub const ERRORS: u8 = 0x01;
     pub const HEALTH: u8 = 0x02;
     pub const FIRMWARE: u8 = 0x03;
+    pub const CHANGED_NAMESPACES: u8 = 0x04;
     pub const EFFECTS: u8 = 0x05;
 }
 
@@ -183,6 +187,7 @@ impl Completion {
 /// A status code type in bits 10:8 and a status code in bits 7:0 (section 4.6.1).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("NVMe status {0:#05x}")]
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Status(pub u16);
 
 #[allow(missing_docs, reason = "the specification's names")]

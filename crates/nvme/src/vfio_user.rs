@@ -3,6 +3,7 @@
 #![allow(missing_docs, reason = "fields keep the protocol's names")]
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
@@ -78,6 +79,24 @@ wire! {
     RegionAccess[16] { offset: u64, region: u32, count: u32 }
 }
 
+impl DmaUnmap {
+    /// The addresses that it names, if it is valid.
+    pub fn iovas(&self) -> Option<Range<u64>> {
+        match self.flags {
+            DMA_UNMAP_ALL => Some(0..u64::MAX),
+            0 => Some(self.iova..self.iova.checked_add(self.size)?),
+            _ => None,
+        }
+    }
+}
+
+impl SetIrqs {
+    /// Whether it disables every interrupt of its index.
+    pub fn clears_all(&self) -> bool {
+        self.flags == IRQ_DATA_NONE | IRQ_ACTION_TRIGGER && self.count == 0
+    }
+}
+
 /// A whole message.
 #[derive(Debug)]
 pub struct Message {
@@ -103,6 +122,12 @@ impl Message {
         let mut payload = vec![0; len];
         socket::receive(socket, &mut payload, &mut fds)?;
         Ok(Self { header, payload, fds })
+    }
+
+    /// The reply to a message that cannot be carried out.
+    pub fn refusal(asked: Header, errno: rustix::io::Errno) -> Self {
+        let (flags, errno) = (FLAG_REPLY | FLAG_ERROR, errno.raw_os_error() as u32);
+        Self { header: Header { flags, errno, ..asked }, payload: Vec::new(), fds: Vec::new() }
     }
 
     /// The structure that starts the payload, and the bytes after it.

@@ -59,7 +59,8 @@ impl Hosts {
 }
 
 impl Session {
-    /// Starts a controller on the connection in `fds`.
+    /// Starts a controller on the first connection in `fds`. A second is the host's own, if the client
+    /// passes its messages on.
     pub(super) fn attach_disk(
         &self,
         shared: &Arc<Shared>,
@@ -68,9 +69,11 @@ impl Session {
         fds: &[OwnedFd],
     ) -> Result<(), Refusal> {
         shape.check().map_err(|why| Refusal::new(Errno::INVAL, why))?;
-        let socket = Some(first(fds)?).filter(|fd| is_unix_stream(*fd));
-        let socket = socket.ok_or(Refusal::new(Errno::NOTSOCK, "a host needs a UNIX stream"))?;
-        let socket = UnixStream::from(socket.try_clone_to_owned()?);
+        if !fds.iter().all(|fd| is_unix_stream(fd.as_fd())) {
+            return Err(Refusal::new(Errno::NOTSOCK, "a host needs a UNIX stream"));
+        }
+        let socket = UnixStream::from(first(fds)?.try_clone_to_owned()?);
+        let host = fds.get(1).map_or(socket.as_fd(), AsFd::as_fd);
         let is_connected = |host: &Host| !has_event(&host.controller.socket, PollFlags::RDHUP);
         if self.disk.lock().present.as_ref().is_some_and(is_connected) {
             return Err(Refusal::new(Errno::BUSY, "another host has the disk"));
@@ -85,11 +88,14 @@ impl Session {
 
         let (device, budgets) = (&shared.files.device, self.tenant.controllers.clone());
         let pasid = device.new_pasid();
-        let process = match peer_pidfd(socket.as_fd()) {
+        let process = match peer_pidfd(host) {
             // The process that connected has passed the socket on, and been reaped.
             Err(Errno::SRCH | Errno::INVAL) => None,
-            pidfd => Some(device.watch_process(pidfd?, Some(socket.try_clone()?.into()))?),
+            pidfd => Some(device.watch_process(pidfd?, Some(host.try_clone_to_owned()?))?),
         };
+        if let Some(process) = &process {
+            process.disconnect_at_exit(socket.try_clone()?);
+        }
         let (handle, router) = match source {
             Source::File(window) => {
                 (self.lend(shared, window, pasid, process.clone(), &shape)?, None)

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use byway::disk::{Listener, Shape};
+use byway::disk::{Host, Listener, Shape};
 use byway::{File, Reason, Route};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
@@ -121,7 +121,7 @@ impl Args {
         &self,
         shape: Shape,
         stop: &UnixStream,
-        mut attach: impl FnMut(&UnixStream) -> io::Result<()>,
+        mut attach: impl FnMut(&Host<'_>) -> io::Result<()>,
     ) -> Result<()> {
         let is_folder = self.listen.is_dir() || self.listen.as_os_str().as_bytes().ends_with(b"/");
         let path = if is_folder { self.listen.join(SPDK_NAME) } else { self.listen.clone() };
@@ -131,18 +131,17 @@ impl Args {
         sd_notify::notify(false, &[sd_notify::NotifyState::Ready])
             .context("cannot notify systemd")?;
 
-        let mut is_waiting = false;
+        let mut last_failure = None;
         Ok(listener.run(stop.as_fd(), |host| {
             let result = attach(host);
-            let was_waiting = std::mem::take(&mut is_waiting);
-            is_waiting =
-                result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotConnected);
-            match &result {
-                Ok(()) => note("a host has attached"),
-                Err(_) if is_waiting && was_waiting => {}
-                Err(_) if is_waiting => note("a host is waiting for the daemon to come back"),
-                Err(error) => note(&format!("a host was turned away: {error}")),
+            let failure = result.as_ref().err().map(|error| match error.kind() {
+                ErrorKind::NotConnected => "a host is waiting for the daemon to come back".into(),
+                _ => format!("a host cannot be attached: {error}"),
+            });
+            if failure.is_none() || failure != last_failure {
+                note(failure.as_deref().unwrap_or("a host has attached"));
             }
+            last_failure = failure;
             result
         })?)
     }

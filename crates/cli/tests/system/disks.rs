@@ -2,6 +2,7 @@
 
 mod command;
 mod outside;
+mod restart;
 mod specification;
 
 use std::path::PathBuf;

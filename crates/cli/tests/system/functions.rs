@@ -436,11 +436,18 @@ fn a_disk_outlives_its_daemon() -> Result<()> {
     on(&rig, "byway disk snapshot create vm base")?;
     let server = Server::start(&rig, "")?;
     let mut host = server.host(model)?;
-    host.work(3)?;
-    rig.daemon.restart()?;
-    let mut host = server.host(host.model)?;
+    // More quick restarts than a function is allowed failures.
+    for end in [Daemon::kill, Daemon::stop].repeat(6) {
+        host.burst(|| end(&mut rig.daemon).and_then(|()| rig.daemon.start()))?;
+    }
+    // The daemon stops while commands wait for a function.
+    server.freeze_function()?;
+    host.burst(|| {
+        rig.daemon.stop()?;
+        rustix::process::kill_process(server.function()?, Signal::KILL)?;
+        rig.daemon.start()
+    })?;
     host.verify()?;
-    host.work(3)?;
     server.stop()?;
     same(&contents_of(&rig, "vm")?, &host.model)
 }

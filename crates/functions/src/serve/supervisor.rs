@@ -15,7 +15,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use byway::Runtime;
-use byway::disk::Shape;
+use byway::disk::{Connection, Host, Shape};
 use byway_nvme::control::{self, Request};
 use byway_nvme::disk::Source;
 use byway_nvme::notify::Routing;
@@ -99,11 +99,11 @@ impl Supervisor {
     }
 
     /// What gives the disk to a host, for [`Listener::run`](byway::disk::Listener::run) on another thread.
-    pub fn attacher(&self, shape: Shape) -> impl Fn(&UnixStream) -> io::Result<()> + Send + use<> {
+    pub fn attacher(&self, shape: Shape) -> impl Fn(&Host<'_>) -> io::Result<()> + Send + use<> {
         let runtime = self.runtime.clone();
         move |host| match runtime
             .as_ref()
-            .call(&Request::Disk { source: Source::Routed, shape }, &[host.as_fd()])
+            .call(&Request::Disk { source: Source::Routed, shape }, &host.sockets())
         {
             // The daemon is down, has not been told of the disk yet, or still has the last host's commands.
             Err(error) if !matches!(error.kind(), ResourceBusy | InvalidInput | QuotaExceeded) => {
@@ -232,8 +232,10 @@ impl Supervisor {
     /// Ends the function if there is one, waits until none of its I/O can land, and says how it ended.
     fn stop(&mut self) -> io::Result<String> {
         let status = self.process.take().map(Process::end).transpose()?;
-        // If this fails, the daemon that had the I/O is gone.
-        _ = self.await_vacancy();
+        // If this fails, the daemon that had the I/O is gone, and the function is not to blame.
+        if self.await_vacancy().is_err() {
+            self.restarts = 0;
+        }
         Ok(status.map(|status| status.to_string()).unwrap_or_default())
     }
 }

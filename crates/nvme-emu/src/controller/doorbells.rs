@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use byway_iommu_model::Access;
 use byway_nvme::memory::{Span, fence};
 use byway_nvme::spec::{Command, PAGE, Status};
+use serde::{Deserialize, Serialize};
 
 use super::Controller;
 use crate::dma::ClientMemory;
@@ -17,6 +18,13 @@ pub struct Shadow {
     /// The host rings a real doorbell too when its shadow passes the value here.
     pub event_indexes: Span,
     pub memory: [Arc<ClientMemory>; 2],
+    pub saved: SavedShadow,
+}
+
+/// What the next daemon needs of a [`Shadow`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct SavedShadow {
+    iovas: [u64; 2],
     /// The admin pair's shadows, as last seen.
     admin: [u32; 2],
 }
@@ -59,16 +67,20 @@ impl Controller<'_> {
 
     /// Doorbell Buffer Config (section 5.7). Linux sends it when its queues already exist.
     pub(super) fn set_shadows(&mut self, command: &Command) -> Result<(), Status> {
-        let [doorbells, event_indexes] = command.dptr.map(|iova| {
+        let mut shadow = self.restore_shadow(SavedShadow { iovas: command.dptr, admin: [0; 2] })?;
+        shadow.saved.admin = self.admin_doorbells().map(|at| shadow.doorbells.load(at, Acquire));
+        // The queues read their former doorbells once more, so that memory must keep its SIGBUS handler.
+        let _former = self.shadow.replace(shadow);
+        self.move_doorbells()
+    }
+
+    pub(super) fn restore_shadow(&self, saved: SavedShadow) -> Result<Shadow, Status> {
+        let [doorbells, event_indexes] = saved.iovas.map(|iova| {
             let both = Access::READ.with(Access::WRITE, true);
             self.persistent(iova, PAGE, PAGE, both).map_err(|_| Status::INVALID_FIELD)
         });
         let ((doorbells, first), (event_indexes, second)) = (doorbells?, event_indexes?);
-        let admin = self.admin_doorbells().map(|offset| doorbells.load(offset, Acquire));
-        let shadow = Shadow { doorbells, event_indexes, memory: [first, second], admin };
-        // The queues read their former doorbells once more, so that memory must keep its SIGBUS handler.
-        let _former = self.shadow.replace(shadow);
-        self.move_doorbells()
+        Ok(Shadow { doorbells, event_indexes, memory: [first, second], saved })
     }
 
     fn admin_doorbells(&self) -> [usize; 2] {
@@ -80,7 +92,7 @@ impl Controller<'_> {
     pub(super) fn copy_admin_shadows(&mut self) {
         let offsets = self.admin_doorbells();
         let Some(shadow) = &mut self.shadow else { return };
-        for (offset, seen) in offsets.into_iter().zip(&mut shadow.admin) {
+        for (offset, seen) in offsets.into_iter().zip(&mut shadow.saved.admin) {
             // The bound keeps a host that rewrites its shadow for ever from holding this thread.
             for _ in 0..64 {
                 shadow.event_indexes.store(offset, self.doorbells.load(offset, Acquire), Release);

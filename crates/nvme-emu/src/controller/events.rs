@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use byway_nvme::spec::{Status, log};
+use serde::{Deserialize, Serialize};
 
 use super::Controller;
 
@@ -10,13 +11,14 @@ use super::Controller;
 pub const MAX_REQUESTS: usize = 4;
 
 /// An event's type, what it says, and the log page that clears it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event([u8; 3]);
 
 impl Event {
     const NO_SUCH_DOORBELL: Self = Self([0, 0, log::ERRORS]);
     const BAD_DOORBELL_VALUE: Self = Self([0, 1, log::ERRORS]);
     const TEMPERATURE: Self = Self([1, 1, log::HEALTH]);
+    const NAMESPACE_CHANGED: Self = Self([2, 0, log::CHANGED_NAMESPACES]);
 
     fn log(self) -> u8 {
         self.0[2]
@@ -24,7 +26,7 @@ impl Event {
 }
 
 /// The host's outstanding requests, and the events that wait for one.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Events {
     requests: VecDeque<u16>,
     waiting: Vec<Event>,
@@ -34,7 +36,7 @@ pub struct Events {
 
 impl Events {
     pub fn request(&mut self, cid: u16) -> Result<(), Status> {
-        if self.requests.len() == MAX_REQUESTS {
+        if self.requests.len() >= MAX_REQUESTS {
             return Err(Status::ASYNC_EVENT_LIMIT_EXCEEDED);
         }
         self.requests.push_back(cid);
@@ -70,6 +72,7 @@ impl Controller<'_> {
             (&mut self.registers.stray_doorbell, Event::NO_SUCH_DOORBELL),
             (&mut self.client.health.lock().bad_doorbell, Event::BAD_DOORBELL_VALUE),
             (&mut self.features.temperature_alarm, Event::TEMPERATURE),
+            (&mut self.features.resize_notice, Event::NAMESPACE_CHANGED),
         ];
         for (happened, event) in causes {
             if std::mem::take(happened) && !events.waiting.contains(&event) {

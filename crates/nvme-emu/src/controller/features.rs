@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 
 use byway_nvme::spec::{Command, Status, feature};
+use serde::{Deserialize, Serialize};
 
 use super::Controller;
 
@@ -13,6 +14,11 @@ pub const WARNING_TEMPERATURE: u16 = 343;
 /// The temperature's bit among the critical warnings, and in the event configuration.
 pub const TEMPERATURE_WARNING: u8 = 1 << 1;
 
+/// Namespace Attribute Notices, among the optional events and in the event configuration.
+pub const NAMESPACE_NOTICES: u32 = 1 << 8;
+
+/// The size of the Host Behavior Support data structure, in which only byte 0 has a meaning.
+const HOST_BEHAVIOR_BYTES: usize = 512;
 const SAVE: u32 = 1 << 31;
 const UNDER_THRESHOLD: u32 = 1 << 20;
 const ALL_SENSORS: u32 = 0xf << 16;
@@ -27,14 +33,30 @@ struct Setting {
 }
 
 /// The settings that the host has changed since the last reset.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Features {
     changed: BTreeMap<(u8, u32), u32>,
     /// Whether a threshold has been crossed since the host was last told.
     pub temperature_alarm: bool,
+    /// Whether the disk has been resized since the host was last told, and since it last read the log.
+    pub resize_notice: bool,
+    pub is_resize_logged: bool,
 }
 
 impl Features {
+    pub fn note_resize(&mut self) {
+        self.resize_notice = self.enabled_events() & NAMESPACE_NOTICES != 0;
+        self.is_resize_logged = true;
+    }
+
+    pub fn writes_through(&self) -> bool {
+        self.changed.get(&(feature::WRITE_CACHE, 0)) == Some(&0)
+    }
+
+    fn enabled_events(&self) -> u32 {
+        self.changed.get(&(feature::EVENTS, 0)).copied().unwrap_or(0)
+    }
+
     pub fn is_past_threshold(&self) -> bool {
         let threshold =
             |kind| self.changed.get(&(feature::TEMPERATURE, kind)).map(|value| *value as u16);
@@ -43,8 +65,7 @@ impl Features {
     }
 
     fn is_alarming(&self) -> bool {
-        let enabled = self.changed.get(&(feature::EVENTS, 0)).copied().unwrap_or(0) as u8;
-        self.is_past_threshold() && enabled & TEMPERATURE_WARNING != 0
+        self.is_past_threshold() && self.enabled_events() as u8 & TEMPERATURE_WARNING != 0
     }
 }
 
@@ -71,8 +92,9 @@ impl Controller<'_> {
             feature::VECTOR if value & 0xffff < self.geometry.vectors() => {
                 (value & 0xffff, value & 0xffff, 1 << 16)
             }
-            feature::WRITE_ATOMICITY => (0, 0, 1),
-            feature::EVENTS => (0, 0, 0xff),
+            feature::WRITE_ATOMICITY | feature::HOST_BEHAVIOR => (0, 0, 1),
+            feature::EVENTS => (0, 0, 0xff | NAMESPACE_NOTICES),
+            feature::KEEP_ALIVE => (0, 0, u32::MAX),
             _ => return Err(Status::INVALID_FIELD),
         };
         if command.nsid != 0 && command.nsid != u32::MAX {
@@ -83,20 +105,35 @@ impl Controller<'_> {
 
     pub(super) fn get_feature(&self, command: &Command) -> Result<u32, Status> {
         let Setting { key, default, changeable } = self.setting(command)?;
-        match command.cdw10 >> 8 & 7 {
-            0 => Ok(self.features.changed.get(&key).copied().unwrap_or(default)),
+        let value = match command.cdw10 >> 8 & 7 {
+            0 => self.features.changed.get(&key).copied().unwrap_or(default),
             // Nothing is saved, so the saved value is the default.
-            1 | 2 => Ok(default),
+            1 | 2 => default,
             SELECT_CAPABILITIES => {
-                Ok(u32::from(changeable != 0) << 2
-                    | u32::from(key.0 == feature::ERROR_RECOVERY) << 1)
+                return Ok(u32::from(changeable != 0) << 2
+                    | u32::from(key.0 == feature::ERROR_RECOVERY) << 1);
             }
-            _ => Err(Status::INVALID_FIELD),
+            _ => return Err(Status::INVALID_FIELD),
+        };
+        if key.0 == feature::HOST_BEHAVIOR {
+            let mut behavior = [0; HOST_BEHAVIOR_BYTES];
+            behavior[0] = value as u8;
+            return self.send(command, &behavior).map(|()| 0);
         }
+        Ok(value)
+    }
+
+    /// Advanced Command Retry Enable, from the structure that `command` points at.
+    fn host_behavior(&self, command: &Command) -> Result<u32, Status> {
+        let mut behavior = [0; HOST_BEHAVIOR_BYTES];
+        self.receive(command, &mut behavior)?;
+        (behavior[0] <= 1).then_some(behavior[0].into()).ok_or(Status::INVALID_FIELD)
     }
 
     pub(super) fn set_feature(&mut self, command: &Command) -> Result<u32, Status> {
-        let (Setting { key, default, changeable }, value) = (self.setting(command)?, command.cdw11);
+        let Setting { key, default, changeable } = self.setting(command)?;
+        let is_behavior = key.0 == feature::HOST_BEHAVIOR;
+        let value = if is_behavior { self.host_behavior(command)? } else { command.cdw11 };
         match key.0 {
             _ if command.cdw10 & SAVE != 0 => return Err(Status::FEATURE_NOT_SAVEABLE),
             feature::QUEUES if self.client.queues() > 0 => return Err(Status::SEQUENCE_ERROR),

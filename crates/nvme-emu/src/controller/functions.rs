@@ -4,13 +4,11 @@ use std::sync::Arc;
 
 use byway_bpf_chains::chain::INTERFACE;
 use byway_bpf_chains::{Compiled, Image, Program};
-use byway_iommu_model::{Access, Reader};
 use byway_nvme::chain::{FUNCTION_LIMIT, MAX_IMAGE_BYTES};
 use byway_nvme::spec::{Command, Status};
 
 use super::Controller;
 use crate::client::{ChainFunction, Namespaces};
-use crate::data::DataPointer;
 
 /// What a function is charged beside its instructions: its data, and a mapping of its own.
 const FUNCTION_BYTES: u64 = 64 << 10;
@@ -44,11 +42,7 @@ impl Controller<'_> {
         if len > MAX_IMAGE_BYTES {
             return Err(Status::INVALID_FIELD);
         }
-        let (mut image, mut reader) = (vec![0; len], Reader::default());
-        let guard = reader.enter();
-        DataPointer::new(&self.client, &guard, command, len, Access::READ)
-            .and_then(|data| data.copy_to(&mut image))
-            .map_err(|failure| failure.status)?;
-        Ok(image)
+        let mut image = vec![0; len];
+        self.receive(command, &mut image).map(|()| image)
     }
 }

@@ -2,7 +2,7 @@
 
 use byway_nvme::spec::{Command, PAGE, Status};
 
-use super::features::WARNING_TEMPERATURE;
+use super::features::{NAMESPACE_NOTICES, WARNING_TEMPERATURE};
 use super::{Controller, Page, events, pci, registers};
 use crate::client::health::Health;
 
@@ -64,6 +64,7 @@ impl Controller<'_> {
         page.put(72, &4u8); // RAB: 16 commands
         page.put(77, &((namespaces.max_transfer() / PAGE).ilog2() as u8)); // MDTS
         page.put(80, &registers::VERSION);
+        page.put(92, &NAMESPACE_NOTICES); // OAES
         page.put(111, &1u8); // CNTRLTYPE: I/O
         page.put(256, &(u16::from(self.offers_shadows()) << 8)); // OACS
         page.put(258, &[3, events::MAX_REQUESTS as u8 - 1]); // ACL, AERL

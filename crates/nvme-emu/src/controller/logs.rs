@@ -11,7 +11,7 @@ const RETAIN_EVENT: u32 = 1 << 15;
 
 impl Controller<'_> {
     pub(super) fn get_log_page(
-        &self,
+        &mut self,
         command: &Command,
         events: &mut Events,
     ) -> Result<(), Status> {
@@ -20,6 +20,7 @@ impl Controller<'_> {
             log::ERRORS => self.error_log(),
             log::HEALTH => self.health_log(command.nsid)?,
             log::FIRMWARE => firmware_log(),
+            log::CHANGED_NAMESPACES => self.changed_namespaces(),
             log::EFFECTS => self.effects_log(),
             _ => return Err(Status::INVALID_LOG_PAGE),
         };
@@ -36,6 +37,7 @@ impl Controller<'_> {
         self.send(command, &bytes[offset..])?;
         if command.cdw10 & RETAIN_EVENT == 0 {
             events.clear(id);
+            self.features.is_resize_logged &= id != log::CHANGED_NAMESPACES;
         }
         Ok(())
     }
@@ -70,12 +72,19 @@ impl Controller<'_> {
         Ok(page)
     }
 
+    fn changed_namespaces(&self) -> Page {
+        let mut page = Page::new(PAGE);
+        page.put(0, &u32::from(self.features.is_resize_logged));
+        page
+    }
+
     fn effects_log(&self) -> Page {
         use admin::*;
         let (supported, changes_blocks) = (1u32, 2);
         let mut page = Page::new(PAGE);
         let queues = [DELETE_SQ, CREATE_SQ, DELETE_CQ, CREATE_CQ];
-        let others = [GET_LOG_PAGE, IDENTIFY, ABORT, SET_FEATURES, GET_FEATURES, ASYNC_EVENT];
+        let others =
+            [GET_LOG_PAGE, IDENTIFY, ABORT, SET_FEATURES, GET_FEATURES, ASYNC_EVENT, KEEP_ALIVE];
         let shadows = self.offers_shadows().then_some(DOORBELL_BUFFER);
         for opcode in queues.into_iter().chain(others).chain(shadows) {
             page.put(4 * usize::from(opcode), &supported);

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use byway_iommu_model::{Access, DmaRegion, Reader};
+use byway_nvme::disk::RESUME;
 use byway_nvme::memory::pages_around;
 use byway_nvme::registers::DOORBELLS;
 use byway_nvme::spec::PAGE;
@@ -18,6 +19,17 @@ type Reply = (Vec<u8>, bool);
 
 fn parse<T: FromBytes>(message: &Message) -> Result<(T, &[u8]), Errno> {
     message.parse().map_err(|_| Errno::INVAL)
+}
+
+/// Whether a message can change what a controller saves. Doorbells are kept in BAR0 itself.
+pub fn changes_state(message: &Message) -> bool {
+    match message.header.command {
+        wire::VERSION | wire::DEVICE_RESET => true,
+        wire::REGION_WRITE => parse::<wire::RegionAccess>(message).is_ok_and(|(access, _)| {
+            access.region != wire::REGION_BAR0 || access.offset < DOORBELLS
+        }),
+        _ => false,
+    }
 }
 
 impl Controller<'_> {
@@ -54,6 +66,7 @@ impl Controller<'_> {
                 self.reset_function();
                 Ok(Vec::new())
             }
+            RESUME => self.resume(std::mem::take(&mut message.fds)).map(|()| Vec::new()),
             _ => Err(Errno::NOTSUP),
         };
         Ok((payload?, false))
@@ -100,11 +113,7 @@ impl Controller<'_> {
 
     /// As with VFIO, the range may hold any number of regions, but not part of one.
     fn unmap(&mut self, unmap: wire::DmaUnmap) -> Result<Vec<u8>, Errno> {
-        let iovas = match unmap.flags {
-            wire::DMA_UNMAP_ALL => 0..u64::MAX,
-            0 => unmap.iova..unmap.iova.checked_add(unmap.size).ok_or(Errno::INVAL)?,
-            _ => return Err(Errno::INVAL),
-        };
+        let iovas = unmap.iovas().ok_or(Errno::INVAL)?;
         let splits = |iova: u64| {
             let mut reader = Reader::default();
             let guard = reader.enter();

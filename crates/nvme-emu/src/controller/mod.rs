@@ -12,6 +12,7 @@ mod msix;
 mod pci;
 mod queues;
 mod registers;
+mod resume;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -32,6 +33,7 @@ use self::features::Features;
 use self::pci::ConfigSpace;
 use self::queues::Queues;
 use self::registers::Registers;
+use self::resume::Kept;
 use crate::client::{Client, Namespaces};
 use crate::device::Device;
 
@@ -109,6 +111,10 @@ pub struct Controller<'d> {
     admin: Option<AdminQueue>,
     queues: Queues,
     started: Instant,
+    /// Where its state is saved, if it is to outlast the daemon.
+    kept: Option<Kept>,
+    /// Whether it must end without another answer, which the next daemon's controller will give.
+    is_cut_off: bool,
 }
 
 impl<'d> Controller<'d> {
@@ -131,6 +137,8 @@ impl<'d> Controller<'d> {
             admin: None,
             queues: Queues::default(),
             started: Instant::now(),
+            kept: None,
+            is_cut_off: false,
         })
     }
 
@@ -139,6 +147,9 @@ impl<'d> Controller<'d> {
     pub fn serve(&mut self, socket: &UnixStream) -> io::Result<()> {
         loop {
             self.wait_for_message(socket)?;
+            if self.is_cut_off {
+                return Ok(());
+            }
             let mut message = match Message::receive(socket) {
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
                 message => message?,
@@ -146,6 +157,11 @@ impl<'d> Controller<'d> {
             let result = self.handle(&mut message);
             // Byway's own driver rings the admin doorbell, and then sends any message.
             self.run_admin();
+            if self.is_cut_off {
+                return Ok(());
+            } else if messages::changes_state(&message) {
+                self.save(self.admin.as_ref());
+            }
             if message.header.flags & wire::FLAG_NO_REPLY != 0 {
                 continue;
             }
@@ -157,11 +173,7 @@ impl<'d> Controller<'d> {
                     &payload,
                     with_bar.then(|| self.bar.as_fd()).as_slice(),
                 ),
-                Err(errno) => {
-                    let (flags, errno) =
-                        (wire::FLAG_REPLY | wire::FLAG_ERROR, errno.raw_os_error() as u32);
-                    wire::send(socket, Header { flags, errno, ..header }, &[], &[])
-                }
+                Err(errno) => wire::send(socket, Message::refusal(header, errno).header, &[], &[]),
             }?;
         }
     }
@@ -169,7 +181,7 @@ impl<'d> Controller<'d> {
     /// Meanwhile runs a disk's admin queue, on a timer that backs off.
     fn wait_for_message(&mut self, socket: &UnixStream) -> io::Result<()> {
         let mut last_work = Instant::now();
-        while self.admin.is_some() && self.client.namespaces.shape().is_some() {
+        while self.admin.is_some() && self.client.namespaces.shape().is_some() && !self.is_cut_off {
             let timeout = match self.trapped {
                 true => EVENT_POLL_INTERVAL,
                 false => (last_work.elapsed() / 4).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL),

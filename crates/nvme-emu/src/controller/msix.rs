@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use byway_nvme::vfio_user as wire;
 use byway_os::descriptor::proc_path;
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
 use super::Controller;
@@ -24,7 +25,7 @@ const ERROR_INDEX: u32 = 3;
 const VECTOR_CONTROL: u64 = 12;
 
 /// The dwords of the table that have been written.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Table(HashMap<u64, u32>);
 
 impl Table {
@@ -59,9 +60,7 @@ impl Controller<'_> {
         set: wire::SetIrqs,
         fds: Vec<OwnedFd>,
     ) -> Result<Vec<u8>, Errno> {
-        let clear_all =
-            set.flags == wire::IRQ_DATA_NONE | wire::IRQ_ACTION_TRIGGER && set.count == 0;
-        if clear_all || set.index == ERROR_INDEX {
+        if set.clears_all() || set.index == ERROR_INDEX {
             if set.index == wire::IRQ_MSIX {
                 self.client.vectors.write().clear();
             }

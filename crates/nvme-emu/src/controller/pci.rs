@@ -68,6 +68,12 @@ impl ConfigSpace {
         self.bytes.get(offset as usize..).and_then(|rest| rest.get(..len)).ok_or(Errno::INVAL)
     }
 
+    /// The bytes from offset zero that hold all that a driver may change.
+    pub fn save(&self) -> Vec<u8> {
+        self.bytes[..self.writable.iter().rposition(|bits| *bits != 0).map_or(0, |last| last + 1)]
+            .to_vec()
+    }
+
     /// Returns whether the write asks for a function level reset.
     pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<bool, Errno> {
         self.read(offset, data.len())?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::mpsc::channel;
 
 use byway_iommu_model::{Access, Reader};
@@ -11,20 +11,52 @@ use byway_nvme::ring::{DeviceCq, DeviceSq};
 use byway_nvme::spec::{Command, Completion, PAGE, Status};
 use byway_nvme::vendor::MAX_QUEUE_ENTRIES;
 use byway_nvme::wake::WakeFlags;
+use serde::{Deserialize, Serialize};
 
 use super::Controller;
 use crate::budget::Claim;
 use crate::client::health::Usage;
 use crate::dma::{ClientMemory, PinnedSegment};
 use crate::poller::{Mailbox, Message, PolledGroup};
-use crate::queue::{QueueGroup, Sq};
+use crate::queue::{Journal, QueueGroup, Sq};
 
 const CONTIGUOUS: u32 = 1;
 const INTERRUPTS_ENABLED: u32 = 2;
 
+/// The fields of the command that creates a queue.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Creation {
+    iova: u64,
+    cdw10: u32,
+    cdw11: u32,
+}
+
+impl Creation {
+    fn of(command: &Command) -> Self {
+        Self { iova: command.dptr[0], cdw10: command.cdw10, cdw11: command.cdw11 }
+    }
+
+    fn id(self) -> u16 {
+        self.cdw10 as u16
+    }
+
+    /// A submission queue's completion queue.
+    fn cq(self) -> u16 {
+        (self.cdw11 >> 16) as u16
+    }
+}
+
+/// What the next daemon needs of a controller's I/O queues, beside their journals.
+#[derive(Serialize, Deserialize)]
+pub struct SavedQueues {
+    cqs: Vec<Creation>,
+    sqs: Vec<Creation>,
+}
+
 /// A completion queue, which its poller has.
 #[derive(Debug)]
 struct Cq {
+    creation: Creation,
     poller: Arc<Mailbox>,
     /// For a host that rings by message, the flags by which this thread wakes the poller.
     wake_flags: Option<WakeFlags>,
@@ -36,13 +68,17 @@ struct Cq {
 #[derive(Debug, Default)]
 pub struct Queues {
     cqs: BTreeMap<u16, Cq>,
-    /// Each submission queue's completion queue.
-    sqs: BTreeMap<u16, (u16, Claim)>,
+    sqs: BTreeMap<u16, (Creation, Claim)>,
     /// The usage of queues that have been deleted.
     past_usage: [u64; 4],
 }
 
 impl Queues {
+    pub fn save(&self) -> SavedQueues {
+        let cqs = self.cqs.values().map(|cq| cq.creation).collect();
+        SavedQueues { cqs, sqs: self.sqs.values().map(|(creation, _)| *creation).collect() }
+    }
+
     pub fn has_cq(&self, id: u16) -> bool {
         self.cqs.contains_key(&id)
     }
@@ -103,11 +139,11 @@ impl Controller<'_> {
     }
 
     /// The identifier that a create command asks for, if it is in range and not in `taken`.
-    fn new_id<T>(&self, command: &Command, taken: &BTreeMap<u16, T>) -> Result<u16, Status> {
-        let id = command.cdw10 as u16;
+    fn new_id<T>(&self, creation: Creation, taken: &BTreeMap<u16, T>) -> Result<u16, Status> {
+        let id = creation.id();
         if !(1..=self.geometry.queues).contains(&id) || taken.contains_key(&id) {
             Err(Status::INVALID_QUEUE_IDENTIFIER)
-        } else if command.cdw11 & CONTIGUOUS == 0 {
+        } else if creation.cdw11 & CONTIGUOUS == 0 {
             Err(Status::INVALID_FIELD)
         } else {
             Ok(id)
@@ -115,17 +151,37 @@ impl Controller<'_> {
     }
 
     pub(super) fn create_cq(&mut self, command: &Command) -> Result<(), Status> {
-        let id = self.new_id(command, &self.queues.cqs)?;
+        self.start_cq(Creation::of(command), command.mptr, None)
+    }
+
+    /// Takes up the queues that the last daemon had.
+    pub(super) fn restore_queues(&mut self, saved: SavedQueues) -> Result<(), Status> {
+        saved.cqs.into_iter().try_for_each(|cq| {
+            let sqs: Vec<_> = saved.sqs.iter().copied().filter(|sq| sq.cq() == cq.id()).collect();
+            self.start_cq(cq, 0, Some(&sqs)).inspect_err(|_| {
+                self.queues.sqs.retain(|_, (sq, _)| self.queues.cqs.contains_key(&sq.cq()));
+            })
+        })
+    }
+
+    /// Gives a poller a new completion queue, or else one that is `in_use` by some submission queues.
+    fn start_cq(
+        &mut self,
+        creation: Creation,
+        flags: u64,
+        in_use: Option<&[Creation]>,
+    ) -> Result<(), Status> {
+        let id = self.new_id(creation, &self.queues.cqs)?;
         let vector =
-            (command.cdw11 & INTERRUPTS_ENABLED != 0).then_some((command.cdw11 >> 16) as u16);
+            (creation.cdw11 & INTERRUPTS_ENABLED != 0).then_some((creation.cdw11 >> 16) as u16);
         if vector.is_some_and(|vector| u32::from(vector) >= self.geometry.vectors()) {
             return Err(Status::INVALID_INTERRUPT_VECTOR);
         }
         let (ring, memory) =
-            self.ring::<Completion>(command.dptr[0], command.cdw10 >> 16, Access::WRITE)?;
+            self.ring::<Completion>(creation.iova, creation.cdw10 >> 16, Access::WRITE)?;
         // A disk's host cannot kick, so it has no use for flags.
-        let flags = (command.mptr != 0 && self.client.namespaces.shape().is_none())
-            .then(|| self.persistent(command.mptr, WakeFlags::LEN, WakeFlags::LEN, Access::WRITE));
+        let flags = (flags != 0 && self.client.namespaces.shape().is_none())
+            .then(|| self.persistent(flags, WakeFlags::LEN, WakeFlags::LEN, Access::WRITE));
         let (flags, flags_memory) = flags.transpose()?.unzip();
         let wake_flags = self.trapped.then(|| SharedMemory::private(WakeFlags::LEN)).transpose();
         let wake_flags =
@@ -138,46 +194,81 @@ impl Controller<'_> {
         let poller = pollers.iter().min_by_key(|poller| poller.groups.load(Relaxed));
         let poller = Arc::clone(poller.ok_or(Status::INTERNAL_ERROR)?);
 
-        let cq = DeviceCq::new(ring, self.cq_doorbell(id));
+        let (cq, journal, sqs) = match (self.journals(), in_use) {
+            (Some(all), Some(sqs)) => {
+                let opened = sqs.iter().map(|sq| self.open_sq(*sq, true));
+                let opened = opened.collect::<Result<Vec<_>, _>>()?;
+                let ids: Vec<_> = sqs.iter().map(|sq| sq.id()).collect();
+                let mut cq = DeviceCq::in_use(ring, self.cq_doorbell(id));
+                let journal = Journal::recover(&all, id, &mut cq, &ids);
+                (cq, Some(journal), opened)
+            }
+            (all, _) => {
+                let journal = all.map(|all| Journal::new(&all, id));
+                (DeviceCq::new(ring, self.cq_doorbell(id)), journal, Vec::new())
+            }
+        };
         let flags = flags.map(WakeFlags::new).or_else(|| wake_flags.clone());
         let memory = flags_memory.into_iter().chain([memory]).collect();
         let mut group = QueueGroup::new(Arc::clone(&self.client), id, cq, vector, flags, memory);
         group.interrupts_always = self.trapped;
         self.shadow_group(&mut group);
+        sqs.into_iter().for_each(|sq| group.add_sq(sq));
+        if let Some(journal) = journal {
+            group.keep(journal);
+        }
         let usage = Arc::clone(&group.usage);
         poller.groups.fetch_add(1, Relaxed);
         poller.send(Message::AddGroup(PolledGroup::new(group, &poller).into()));
-        self.queues.cqs.insert(id, Cq { poller, wake_flags, usage, _claim: claim });
+        self.queues.cqs.insert(id, Cq { creation, poller, wake_flags, usage, _claim: claim });
         self.client.queues.fetch_add(1, Relaxed);
         Ok(())
     }
 
     pub(super) fn create_sq(&mut self, command: &Command) -> Result<(), Status> {
-        let (id, cq) = (self.new_id(command, &self.queues.sqs)?, (command.cdw11 >> 16) as u16);
+        let creation = Creation::of(command);
+        self.open_sq(creation, false).map(|sq| self.add_sq(creation.cq(), sq))
+    }
+
+    /// Checks and records a submission queue. The completion queue of one that `is_in_use` comes after it.
+    fn open_sq(&mut self, creation: Creation, is_in_use: bool) -> Result<Sq, Status> {
+        let (id, cq) = (self.new_id(creation, &self.queues.sqs)?, creation.cq());
         let (ring, memory) =
-            self.ring::<Command>(command.dptr[0], command.cdw10 >> 16, Access::READ)?;
+            self.ring::<Command>(creation.iova, creation.cdw10 >> 16, Access::READ)?;
         if !(1..=self.geometry.queues).contains(&cq) {
             return Err(Status::INVALID_QUEUE_IDENTIFIER);
-        } else if !self.queues.has_cq(cq) {
+        } else if !is_in_use && !self.queues.has_cq(cq) {
             return Err(Status::COMPLETION_QUEUE_INVALID);
         }
         let claim = self.client.budgets.submission_queues.claim(1).ok_or(Status::QUEUE_LIMIT)?;
-        self.add_sq(cq, id, Sq::new(DeviceSq::new(id, ring, self.sq_doorbell(id)), memory));
-        self.queues.sqs.insert(id, (cq, claim));
-        Ok(())
+        let ring = match self.journals() {
+            Some(all) if is_in_use => {
+                DeviceSq::after(all.taken(id).load(Acquire), id, ring, self.sq_doorbell(id))
+            }
+            all => {
+                all.inspect(|all| all.taken(id).store(0, Release));
+                DeviceSq::new(id, ring, self.sq_doorbell(id))
+            }
+        };
+        self.queues.sqs.insert(id, (creation, claim));
+        Ok(self.shadowed(id, Sq::new(ring, memory)))
     }
 
     fn shadow_group(&self, group: &mut QueueGroup) {
         if let Some(shadow) = &self.shadow {
-            group.shadow(self.cq_doorbell(group.id), shadow.memory.clone());
+            group.hold_shadows(shadow.memory.clone());
         }
     }
 
-    fn add_sq(&self, cq: u16, id: u16, mut sq: Sq) {
+    fn shadowed(&self, id: u16, mut sq: Sq) -> Sq {
         if let Some(shadow) = &self.shadow {
             let event_index = shadow.event_indexes.slice(self.geometry.stride.sq_tail(id), 4);
-            sq.shadow(self.sq_doorbell(id), event_index);
+            sq.set_event_index(event_index);
         }
+        sq
+    }
+
+    fn add_sq(&self, cq: u16, sq: Sq) {
         self.queues.cqs[&cq].poller.send(Message::AddSq((self.client.pasid, cq), sq));
     }
 
@@ -196,22 +287,30 @@ impl Controller<'_> {
 
     /// Points every I/O queue at the present shadow doorbells.
     pub(super) fn move_doorbells(&self) -> Result<(), Status> {
-        let sqs = self.queues.sqs.iter().map(|(&id, &(cq, _))| Ok((cq, id, self.take_sq(cq, id)?)));
+        let sqs = self
+            .queues
+            .sqs
+            .iter()
+            .map(|(&id, (sq, _))| Ok((sq.cq(), id, self.take_sq(sq.cq(), id)?)));
         let sqs = sqs.collect::<Result<Vec<_>, Status>>()?;
         for (&id, Cq { poller, .. }) in &self.queues.cqs {
             let mut group = Box::new(self.take_group(poller, id)?);
             group.queues.unpark();
+            group.queues.move_doorbell(self.cq_doorbell(id));
             self.shadow_group(&mut group.queues);
             poller.send(Message::AddGroup(group));
         }
-        sqs.into_iter().for_each(|(cq, id, sq)| self.add_sq(cq, id, sq));
+        for (cq, id, mut sq) in sqs {
+            sq.move_doorbell(self.sq_doorbell(id));
+            self.add_sq(cq, self.shadowed(id, sq));
+        }
         Ok(())
     }
 
     /// Has a submission queue polled again if it was parked. Returns whether it exists.
     pub(super) fn wake_sq(&self, id: u16) -> bool {
-        let Some((cq, _)) = self.queues.sqs.get(&id) else { return false };
-        if self.queues.cqs[cq].wake_flags.as_ref().is_some_and(WakeFlags::device_needs_kick) {
+        let Some((sq, _)) = self.queues.sqs.get(&id) else { return false };
+        if self.queues.cqs[&sq.cq()].wake_flags.as_ref().is_some_and(WakeFlags::device_needs_kick) {
             // Only we write this eventfd, and it cannot fill.
             let _ = rustix::io::write(self.client.kick(), &1u64.to_ne_bytes());
         }
@@ -219,12 +318,12 @@ impl Controller<'_> {
     }
 
     pub(super) fn delete_sq(&mut self, id: u16) -> Result<(), Status> {
-        let (cq, _claim) = self.queues.sqs.remove(&id).ok_or(Status::INVALID_QUEUE_IDENTIFIER)?;
-        self.take_sq(cq, id).map(drop)
+        let (sq, _claim) = self.queues.sqs.remove(&id).ok_or(Status::INVALID_QUEUE_IDENTIFIER)?;
+        self.take_sq(sq.cq(), id).map(drop)
     }
 
     pub(super) fn delete_cq(&mut self, id: u16) -> Result<(), Status> {
-        if self.queues.sqs.values().any(|(cq, _)| *cq == id) {
+        if self.queues.sqs.values().any(|(sq, _)| sq.cq() == id) {
             return Err(Status::INVALID_QUEUE_DELETION);
         }
         let cq = self.queues.cqs.remove(&id).ok_or(Status::INVALID_QUEUE_IDENTIFIER)?;

@@ -8,6 +8,7 @@ use byway_nvme::registers::{
     CSTS_SHUT_DOWN, DOORBELLS, VS,
 };
 use byway_nvme::vendor::MAX_QUEUE_ENTRIES;
+use serde::{Deserialize, Serialize};
 
 use super::{Controller, Features};
 use crate::client::Namespaces;
@@ -22,7 +23,7 @@ const TIMEOUT: u64 = 60;
 const CC_UNSUPPORTED: u32 = 7 << 4 | CC_PAGE_SIZE | 7 << 11;
 
 /// The registers that the host writes.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Registers {
     cc: u32,
     pub aqa: u32,
@@ -100,9 +101,11 @@ impl Controller<'_> {
     }
 
     /// Makes a disk's completed writes durable. Files are synced one by one, by their clients.
-    pub(super) fn flush_disk(&self) -> Result<(), Failure> {
+    pub(super) fn flush_disk(&mut self) -> Result<(), Failure> {
         if let Some(router) = self.client.router() {
-            return Ok(router.flush(self.device)?);
+            let flushed = router.flush(self.device);
+            self.is_cut_off |= self.kept.is_some() && flushed == Err(Failure::DISK_CLOSED);
+            return flushed;
         }
         let Namespaces::Disk { handle, .. } = self.client.namespaces else { return Ok(()) };
         let window = {

@@ -1,5 +1,6 @@
 //! A completion queue and the submission queues that feed it, which a poller serves as one.
 
+mod journal;
 mod sampler;
 
 use std::collections::VecDeque;
@@ -12,12 +13,13 @@ use byway_nvme::ring::{DeviceCq, DeviceSq};
 use byway_nvme::spec::{Command, Completion, Status};
 use byway_nvme::wake::WakeFlags;
 
+pub use self::journal::{Journal, Journals};
 pub use self::sampler::Sample;
 use self::sampler::Sampler;
 use crate::client::Client;
 use crate::client::health::Usage;
 use crate::dma::ClientMemory;
-use crate::failure::{self, Outcome};
+use crate::failure::{self, Failure, Outcome};
 use crate::share::Cost;
 use crate::sys::Interrupter;
 
@@ -28,6 +30,8 @@ pub struct Permit {
     pub group: u32,
     pub sq: u16,
     pub cid: u16,
+    /// Its place in the journal, if there is one.
+    slot: u16,
 }
 
 /// A submission queue.
@@ -51,8 +55,12 @@ impl Sq {
     }
 
     /// Moves to a shadow doorbell, in memory that its group keeps.
-    pub fn shadow(&mut self, doorbell: Span, event_index: Span) {
+    pub fn move_doorbell(&mut self, doorbell: Span) {
         self.ring.move_doorbell(doorbell);
+    }
+
+    /// Gives it the event index that goes with its shadow doorbell.
+    pub fn set_event_index(&mut self, event_index: Span) {
         self.event_index = Some(event_index);
     }
 }
@@ -63,6 +71,7 @@ pub struct QueueGroup {
     pub id: u16,
     cq: DeviceCq,
     sqs: Vec<Sq>,
+    journal: Option<Box<Journal>>,
     /// The submission queue that commands are being taken from.
     current: usize,
     vector: Option<u16>,
@@ -101,6 +110,7 @@ impl QueueGroup {
             id,
             cq,
             sqs: Vec::new(),
+            journal: None,
             current: 0,
             vector,
             flags,
@@ -119,10 +129,24 @@ impl QueueGroup {
         }
     }
 
-    /// Moves to a shadow doorbell. `memory` is whatever its own and its queues' shadows lie in.
-    pub fn shadow(&mut self, doorbell: Span, memory: [Arc<ClientMemory>; 2]) {
+    /// Moves to a shadow doorbell.
+    pub fn move_doorbell(&mut self, doorbell: Span) {
         self.cq.move_doorbell(doorbell);
+    }
+
+    /// Keeps whatever its own and its queues' shadow doorbells lie in.
+    pub fn hold_shadows(&mut self, memory: [Arc<ClientMemory>; 2]) {
         self._shadows = Some(memory);
+    }
+
+    /// Records its commands from now on. It must have the submission queues of any that are unfinished.
+    pub fn keep(&mut self, journal: Journal) {
+        for sq in &mut self.sqs {
+            sq.started +=
+                journal.unfinished.iter().filter(|(_, id)| *id == sq.ring.id()).count() as u32;
+        }
+        self.cq.readmit(journal.unfinished.len() as u32);
+        self.journal = Some(Box::new(journal));
     }
 
     pub fn add_sq(&mut self, sq: Sq) {
@@ -160,7 +184,13 @@ impl QueueGroup {
     /// How many commands, up to `limit`, [`take`](Self::take) can now give. Each call offers those
     /// of the next submission queue that has any.
     #[inline]
-    pub fn ready(&mut self, limit: u32) -> u32 {
+    pub fn ready(&mut self, mut limit: u32) -> u32 {
+        if let Some(journal) = &self.journal {
+            if !journal.unfinished.is_empty() {
+                return limit.min(journal.unfinished.len() as u32);
+            }
+            limit = limit.min(journal.room());
+        }
         for _ in 0..self.sqs.len() {
             self.current = if self.current + 1 < self.sqs.len() { self.current + 1 } else { 0 };
             let sq = &mut self.sqs[self.current];
@@ -184,12 +214,19 @@ impl QueueGroup {
 
     #[inline(always)]
     pub fn take(&mut self, key: usize) -> (Permit, Command) {
+        if let Some(journal) = &mut self.journal
+            && let Some((slot, sq)) = journal.unfinished.pop_front()
+        {
+            let command = journal.command(slot);
+            return (Permit { group: key as u32, sq, cid: command.cid, slot }, command);
+        }
         let sq = &mut self.sqs[self.current];
         let command = sq.ring.take();
+        let slot = self.journal.as_mut().map_or(0, |journal| journal.take(sq.ring.id(), &command));
         sq.started += 1;
         self.usage.note(&command);
         self.cq.reserve();
-        let permit = Permit { group: key as u32, sq: sq.ring.id(), cid: command.cid };
+        let permit = Permit { group: key as u32, sq: sq.ring.id(), cid: command.cid, slot };
         self.sampler.on_take(permit, &command);
         (permit, command)
     }
@@ -220,7 +257,17 @@ impl QueueGroup {
             .position(|sq| sq.ring.id() == permit.sq)
             .expect("a queue outlives its commands");
         let sq = &mut self.sqs[at];
-        self.cq.post(permit.sq, sq.ring.head(), permit.cid, Status(status.0 | flags), result);
+        let post = |cq: &mut DeviceCq| {
+            cq.post(permit.sq, sq.ring.head(), permit.cid, Status(status.0 | flags), result)
+        };
+        match &mut self.journal {
+            None => post(&mut self.cq),
+            // It stays in the journal, for the next daemon.
+            Some(_) if (status, result) == failure::encode(Err(Failure::DISK_CLOSED)) => {
+                self.cq.unreserve()
+            }
+            Some(journal) => journal.complete(permit.slot, &mut self.cq, post),
+        }
         self.posted = true;
         self.sampler.on_completion(permit);
         if status != Status::SUCCESS {
@@ -299,7 +346,8 @@ impl QueueGroup {
         flags.device_sleeps();
         let empty = self.client.fatal.load(Relaxed)
             || self.sqs.iter().all(|sq| sq.stopped || sq.ring.pending() == Ok(0));
-        self.parked = empty && self.deferred.is_empty();
+        let is_resuming = self.journal.as_ref().is_some_and(|it| !it.unfinished.is_empty());
+        self.parked = empty && self.deferred.is_empty() && !is_resuming;
         if !self.parked {
             flags.device_wakes();
         }

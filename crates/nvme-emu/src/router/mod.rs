@@ -13,14 +13,15 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use byway_iommu_model::{Pasid, Reader};
-use byway_nvme::spec::{Command, Status};
+use byway_nvme::spec::Command;
+use rustix::io::Errno;
 use slab::Slab;
 
 pub use self::classifier::Classifier;
 pub use self::function::AttachedFunction;
 use crate::client::{Client, RouterId};
 use crate::datapath::{Datapath, RouterStep, Wakeup};
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::queue::{Permit, QueueGroup};
 use crate::shared::{Shared, Translator};
 
@@ -122,6 +123,10 @@ impl Routers {
         ready: u32,
     ) {
         if translator.client.is_known_dead() {
+            for _ in 0..ready {
+                let (permit, _) = queues.take(key);
+                queues.complete(permit, Err(Errno::CANCELED.into()));
+            }
             return translator.client.fail(&"its host has exited");
         }
         match self.get(id) {
@@ -142,7 +147,7 @@ impl Routers {
             None => {
                 for _ in 0..ready {
                     let (permit, _) = queues.take(key);
-                    queues.complete(permit, Err(Status::INVALID_NAMESPACE.into()));
+                    queues.complete(permit, Err(Failure::DISK_CLOSED));
                 }
             }
         }
@@ -183,9 +188,7 @@ impl Routers {
             done.append(&mut router.disk.done);
             if router.closed && router.function.is_none() {
                 let waiting = self.all.remove(key).disk.waiting.into_iter();
-                done.extend(
-                    waiting.map(|guest| (guest.permit, Err(Status::INVALID_NAMESPACE.into()))),
-                );
+                done.extend(waiting.map(|guest| (guest.permit, Err(Failure::DISK_CLOSED))));
                 return false;
             }
             true

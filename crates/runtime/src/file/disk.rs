@@ -1,14 +1,13 @@
 //! Handing a disk's host to the daemon.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 
 use byway_nvme::control::Request;
 use byway_nvme::disk::{Shape, Source};
 use byway_route::{Reason, Route};
 
 use super::File;
+use crate::disk::Connection;
 
 impl File {
     /// Has the daemon serve this file as an NVMe controller to `host`, a vfio-user connection,
@@ -18,10 +17,10 @@ impl File {
     /// [`ResourceBusy`](ErrorKind::ResourceBusy). With no daemon the error is
     /// [`NotConnected`](ErrorKind::NotConnected), and for a file that the daemon does not serve,
     /// [`Unsupported`](ErrorKind::Unsupported).
-    pub fn attach_disk(&self, shape: Shape, host: &UnixStream) -> io::Result<()> {
+    pub fn attach_disk(&self, shape: Shape, host: &impl Connection) -> io::Result<()> {
         if let Some(window) = self.binding().lend()? {
             let request = Request::Disk { source: Source::File(window.key.handle().window), shape };
-            return match window.session.call(&request, &[host.as_fd()]) {
+            return match window.session.call(&request, &host.sockets()) {
                 Err(_) if !window.session.is_alive() => Err(ErrorKind::NotConnected.into()),
                 result => result.map(drop),
             };

@@ -2,14 +2,13 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 
 use byway_client::host::iova;
 use byway_nvme::spec::{Command, Status, nvm};
 
 use super::*;
-use crate::support::host::{Host, held};
+use crate::support::host::held;
 
 tests![
     io_is_direct(ext4),
@@ -17,14 +16,13 @@ tests![
     io_is_direct(ext4_on_disk),
     an_outsider_may_use_the_file_meanwhile,
     hosts_come_and_go_one_at_a_time,
-    it_outlives_the_daemon,
     a_user_serves_only_what_they_may_open,
     a_read_only_disk_is_write_protected,
     blocks_may_have_4_kib,
     mistakes_get_one_line,
 ];
 
-fn await_direct_disk(rig: &Rig) -> Result<()> {
+pub fn await_direct_disk(rig: &Rig) -> Result<()> {
     eventually("the disk is direct", || Ok(rig.rt.status()?.files[0].route.is_direct()))
 }
 
@@ -89,28 +87,6 @@ fn hosts_come_and_go_one_at_a_time() -> Result<()> {
     let other = served.rig.volume.file("other", &served.model)?;
     let other = ServedDisk::start(&served.rig.daemon, &other, &[])?.host()?.identify(1, 0);
     assert_ne!(other?[4..24], serial);
-    served.finish()
-}
-
-fn it_outlives_the_daemon() -> Result<()> {
-    let mut served = Served::new(ext4(), &[])?;
-    for (round, is_orderly) in [(2, false), (3, true)] {
-        let mut host = served.disk.host()?;
-        let mut pair = host.pair(1, 8)?;
-        same(&host.read(&mut pair, 0, 4096)?, &served.model[..4096])?;
-        host.write(&mut pair, 0, &bytes(round, 4096))?;
-        patch(&mut served.model, 0, &bytes(round, 4096));
-        if is_orderly { served.rig.daemon.stop() } else { served.rig.daemon.kill() }?;
-        ensure!(host.state().is_err(), "a controller without a daemon");
-        // One host gives up, and the next waits for the daemon.
-        drop(UnixStream::connect(&served.disk.socket)?);
-        let socket = UnixStream::connect(&served.disk.socket)?;
-        served.rig.daemon.start()?;
-        let mut host = Host::new(socket, false)?;
-        let mut pair = host.pair(1, 8)?;
-        await_direct_disk(&served.rig)?;
-        served.rig.directly(|| same(&host.read(&mut pair, 0, 8192)?, &served.model[..8192]))?;
-    }
     served.finish()
 }
 

@@ -79,6 +79,32 @@ fn named_by(variable: &str, what: &str) -> Result<PathBuf> {
     }
 }
 
+/// Runs a command, and meanwhile kills or stops the daemon whenever it has served `commands`.
+/// Returns how often that was.
+fn restart_during(
+    daemon: &mut Daemon,
+    commands: u64,
+    host: &mut process::Command,
+) -> Result<usize> {
+    let (mut host, mut restarts) = (host.spawn()?, 0);
+    let mut restart = || loop {
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        match host.try_wait()? {
+            Some(status) if status.code() == Some(77) => return skip("no guest can run here"),
+            Some(status) if status.success() => return Ok(restarts),
+            Some(status) => bail!("the host ended with {status} after {restarts} restarts"),
+            None => {}
+        }
+        let status = daemon.connect()?.status()?;
+        if status.direct_ops + status.kernel_ops >= commands {
+            [Daemon::kill, Daemon::kill, Daemon::stop][restarts % 3](daemon)?;
+            daemon.start()?;
+            restarts += 1;
+        }
+    };
+    restart().inspect_err(|_| drop(host.kill().and(host.wait())))
+}
+
 fn spdk_attaches(volume: Spec) -> Result<()> {
     let programs = named_by("SPDK_DIR", "a build of SPDK")?.join("build/bin");
     let mut served = Served::new(volume, &[])?;
@@ -105,7 +131,12 @@ fn spdk_attaches(volume: Spec) -> Result<()> {
     served.model = bytes(2, SIZE);
     fs::write(folder.join("copy"), &served.model)?;
     run(&mut spdk("spdk_dd", &format!("{common} --bs 65536 --if copy --ob diskn1")))?;
-    served.finish()
+    let verify = "-s 512 --no-pci --no-rpc-server --disable-cpumask-locks -c config -w verify -q 32 -o 4096 -t 5";
+    same(&stored(&served.path)?, &served.model)?;
+    let restarts =
+        restart_during(&mut served.rig.daemon, 1000, &mut spdk("../examples/bdevperf", verify))?;
+    ensure!(restarts >= 3, "only {restarts} restarts");
+    Ok(())
 }
 
 fn linux_attaches() -> Result<()> {
@@ -115,7 +146,7 @@ fn linux_attaches() -> Result<()> {
         return skip(format!("{qemu:?} has no vfio-user-pci"));
     }
     ["nvme", "fio", "e2fsck", "debugfs"].into_iter().try_for_each(need_tool)?;
-    let rig = Rig::on(ext4().size(160 * MIB))?;
+    let mut rig = Rig::on(ext4().size(160 * MIB))?;
     let mut guest = process::Command::new(Path::new(ROOT).join("tests/guest/run"));
     let mut disks = Vec::new();
     for (slot, options) in [("14", &[][..]), ("15", &["--block-size", "4K", "--map-doorbells"])] {
@@ -127,11 +158,9 @@ fn linux_attaches() -> Result<()> {
         disks.push((disk, path));
     }
     guest.args(["--timeout", &patience(std::time::Duration::from_secs(170)).as_secs().to_string()]);
-    match guest.arg("bash").arg(Path::new(ROOT).join("tests/guest/disk")).status()?.code() {
-        Some(77) => return skip("no guest can run here"),
-        status => ensure!(status == Some(0), "the guest ended with {status:?}"),
-    }
-    ensure!(rig.rt.status()?.direct_ops > 500, "the guest's I/O was not direct");
+    guest.arg("bash").arg(Path::new(ROOT).join("tests/guest/disk"));
+    let restarts = restart_during(&mut rig.daemon, 300, &mut guest)?;
+    ensure!(restarts >= 6, "only {restarts} restarts");
     let check = r#"e2fsck -fn "$1"; debugfs -R 'cat shell' "$1" | cmp - /bin/bash"#;
     disks.iter().try_for_each(|(_, path)| sh(check, &[path]).map(drop))
 }

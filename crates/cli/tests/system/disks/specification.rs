@@ -18,6 +18,7 @@ use crate::support::recorder::Recorder;
 tests![
     identify_describes_the_disk,
     features_are_kept_until_a_reset,
+    keep_alive_and_host_behavior_get_an_answer,
     logs_count_commands_and_errors,
     events_are_reported_masked_and_aborted,
     deallocated_blocks_read_as_zeros(ext4),
@@ -99,6 +100,24 @@ fn features_are_kept_until_a_reset() -> Result<()> {
     host.admin(set(feature::QUEUES, 0xffff), Status::INVALID_FIELD)?;
     for (id, which, _) in settings {
         assert_eq!(host.admin(get(id, 0, which), OK)?, host.admin(get(id, 1, which), OK)?, "{id}");
+    }
+    Ok(())
+}
+
+fn keep_alive_and_host_behavior_get_an_answer() -> Result<()> {
+    let served = Served::new(ext4(), &[])?;
+    let mut host = served.disk.host()?;
+    assert_eq!(host.admin(get(feature::KEEP_ALIVE, 0, 0), OK)?, 0);
+    host.admin(set(feature::KEEP_ALIVE, 10_000), OK)?;
+    assert_eq!(host.admin(get(feature::KEEP_ALIVE, 0, 0), OK)?, 10_000);
+    host.admin(Command::new(admin::KEEP_ALIVE, 0), OK)?;
+
+    let page = host.allocate(4096)?;
+    let behave = Command { dptr: [iova(&page), 0], ..set(feature::HOST_BEHAVIOR, 0) };
+    for (retry, status, kept) in [(1u8, OK, 1), (2, Status::INVALID_FIELD, 1), (0, OK, 0)] {
+        page.view().write(0, &retry);
+        host.admin(behave, status)?;
+        assert_eq!(host.fetch(get(feature::HOST_BEHAVIOR, 0, 0))?[0], kept);
     }
     Ok(())
 }
