@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufReader};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -55,10 +56,11 @@ fn warm(data: &Dataset) -> Result<byway::File> {
     let why = "the read cache is smaller than the file";
     ensure!(status()?.limit_bytes > data.size + data.size / 16, Skip(why.into()));
     let (file, start) = (data.open_cached()?, Instant::now());
-    let mut reads = blocking(file.try_clone()?, Load::read(512, 1), data.size)?;
     loop {
         let before = data.site.runtime.status()?.direct_ops;
-        reads.run(data.size / 4096, &Meter::without_cpu())?;
+        for _ in 0..data.size / 4096 {
+            file.read_exact_at(&mut [0], fastrand::u64(..data.size))?;
+        }
         if data.site.runtime.status()?.direct_ops == before {
             return Ok(file);
         }
@@ -114,7 +116,7 @@ fn many_threads(lab: &mut Lab, backing: Backing) -> Result<Cell> {
     let kernel = read_on_threads(&data, &in_page_cache(&data.plain)?, 16)?.latencies;
     let time = kernel.0.len() as f64 / ours.0.len() as f64;
     let mut cell =
-        Cell::default().figure("time for a read, over pread's", time, "times", Some(1.0 / 1.7));
+        Cell::default().figure("time for a read, over pread's", time, "times", Some(0.59));
     for percentile in [99.0, 99.9, 99.99] {
         let (name, theirs) = (format!("{percentile}th percentile"), kernel.micros(percentile));
         cell = cell.figure(&name, ours.micros(percentile), "µs", Some(theirs));

@@ -170,11 +170,16 @@ impl Misses {
     fn count_for_blocks(&self, bytes: &Range<u64>, follows: bool) {
         let (file, words) = (&*self.file, self.file.words());
         let mut blocks = file.blocks(bytes);
-        blocks.clone().for_each(|block| words.activate(block));
+        let is_valid = |block: usize| {
+            file.has_block(bytes_of(&(block..block)).start) && {
+                words.activate(block);
+                words.content(block) == Content::Valid
+            }
+        };
         // A scan has counted the block that its last read ended in.
         blocks.start += usize::from(follows && bytes_of(&blocks).start < bytes.start);
         // The first missing block stands for the rest of the read, as far as its chunk goes.
-        if let Some(first) = blocks.clone().find(|block| words.content(*block) != Content::Valid)
+        if let Some(first) = blocks.clone().filter(|block| !is_valid(*block)).min()
             && file.cache.recent.repeats(file, first)
         {
             let Range { start, end } = bytes_of(&(first..blocks.end));

@@ -59,7 +59,7 @@ pub struct Usage {
 pub(crate) struct Charge {
     tenant: String,
     addresses: u64,
-    word_bytes: u64,
+    pub word_bytes: u64,
     room: Arc<AtomicU64>,
 }
 
@@ -261,8 +261,11 @@ impl Cache {
             accounts.by_tenant.get(&tenant).map_or((0, 0), |it| (it.addresses, it.word_bytes));
         let ample = if own_addresses < TENANT_ADDRESSES / 2 { AMPLE_CAPACITY } else { 0 };
         let capacity = Capacity::at_least(ample.max(size.saturating_mul(2)));
-        let (addresses, word_bytes) =
-            (MIN_ADDRESSES.max(capacity.bytes()), size / BYTES_PER_WORD_BYTE);
+        let addresses = MIN_ADDRESSES.max(capacity.bytes());
+        let word_bytes = match size / BYTES_PER_WORD_BYTE {
+            bytes if bytes >= CHUNK / 4 && size <= self.budget => bytes.next_multiple_of(CHUNK),
+            bytes => bytes,
+        };
         if own_addresses + addresses > TENANT_ADDRESSES
             || accounts.total(|account| account.addresses) + addresses > ALL_ADDRESSES
             || own_words + word_bytes > self.budget / EIGHTH

@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU64};
 
 use byway_nvme::memory::{SharedMemory, View};
@@ -68,6 +69,11 @@ impl FileCache {
         let (charge, capacity) = cache.admit(tenant, size)?;
         let memory = cache.store.create(capacity.memory_len());
         let memory = memory.inspect_err(|_| cache.release(&charge, 0))?;
+        // Words in huge pages spare each hit a miss in the TLB.
+        if size <= cache.budget() && charge.word_bytes >= CHUNK {
+            let words = capacity.bytes()..capacity.bytes() + charge.word_bytes;
+            let _ = SharedMemory::collapse(&memory.writable, words);
+        }
         Ok(Arc::new(Self {
             cache: Arc::clone(cache),
             charge,
@@ -187,6 +193,19 @@ impl FileCache {
         count(Content::Stale) > 0
     }
 
+    /// Whether the block at `offset` is resident, by a quicker look than at its word.
+    #[inline]
+    pub(crate) fn has_block(&self, offset: u64) -> bool {
+        self.capacity.has_block(self.memory.mapping.view(), offset)
+    }
+
+    fn set_bit(&self, block: usize, is_set: bool) {
+        let offset = (block as u64) << block_shift();
+        if let Some((word, bit)) = self.capacity.bit(self.memory.mapping.view(), offset) {
+            word.store(word.load(Relaxed) & !bit | if is_set { bit } else { 0 }, Relaxed);
+        }
+    }
+
     /// Makes blocks resident, and returns the bytes that it has added.
     fn populate(&self, blocks: Range<usize>) -> u64 {
         let (words, fd, mut added) = (self.words(), &self.memory.writable, 0);
@@ -196,7 +215,10 @@ impl FileCache {
             if (len == CHUNK && SharedMemory::collapse(fd, bytes.clone()).is_ok())
                 || fallocate(fd, mode, bytes.start, len).is_ok()
             {
-                run.for_each(|block| words.set_resident(block));
+                for block in run {
+                    words.set_resident(block);
+                    self.set_bit(block, true);
+                }
                 added += len;
             }
         }
@@ -215,7 +237,10 @@ impl FileCache {
         let (words, blocks, mut freed) = (self.words(), self.blocks(&layout::chunk(chunk)), 0);
         let goes = |block| {
             let is_evicted = words.evict(block, force);
-            freed += u64::from(is_evicted) << block_shift();
+            if is_evicted {
+                self.set_bit(block, false);
+                freed += 1 << block_shift();
+            }
             // Absent blocks join the runs, so that one call frees many scattered pages.
             is_evicted || words.content(block) == Content::Absent
         };

@@ -84,13 +84,6 @@ impl<'a> Words<'a> {
         Some((file, len, self.blocks.get(first as usize..last as usize + 1)?))
     }
 
-    /// How many bytes a read would hit now. It is only a forecast.
-    #[inline(always)]
-    pub fn would_hit(&self, offset: u64, len: usize) -> Option<usize> {
-        let (_, len, blocks) = self.locate(offset, len)?;
-        look(blocks).1.then_some(len)
-    }
-
     /// Reads as `pread` does. `copy` is given the length, and its bytes count only if that is returned.
     #[inline(always)]
     pub fn read(&self, offset: u64, len: usize, copy: impl FnOnce(usize)) -> Option<usize> {

@@ -19,14 +19,11 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
-use crate::layout::Capacity;
-use crate::protocol::Words;
+use crate::layout::{Capacity, block_shift};
 
 /// Where the daemon's word and the session's count of hits lie, before the cache.
 const DAEMON_BEFORE: usize = 128 << 10;
 const HITS_BEFORE: usize = 64 << 10;
-/// How much of a read to ask for ahead. The hardware's own prefetcher follows on from there.
-const PREFETCH: usize = 512;
 const PROT_READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// The addresses that this process's readers have reserved, and the most that they may.
@@ -57,7 +54,7 @@ impl Region {
 
     #[inline(always)]
     fn capacity(self) -> Capacity {
-        Capacity { shift: self.0 as u32 % (1 << Self::SHIFT_BITS) }
+        Capacity::from_shift(self.0 as u32 % (1 << Self::SHIFT_BITS))
     }
 
     #[inline(always)]
@@ -167,18 +164,27 @@ impl Reader {
     }
 
     #[inline(always)]
-    fn parts(&self) -> Option<(Region, View<'_>, Words<'_>)> {
+    fn memory(&self) -> Option<(Region, View<'_>)> {
         let region = Region::load(&self.current)?;
-        let memory = self.view(region, 0, region.capacity().memory_len());
-        let daemon = self.view(region, DAEMON_BEFORE, size_of::<u32>()).word(0);
-        Some((region, memory, region.capacity().words(memory, daemon)))
+        Some((region, self.view(region, 0, region.capacity().memory_len())))
+    }
+
+    /// Whether a read at `offset` is likely to hit.
+    #[inline(always)]
+    pub fn may_hit(&self, offset: u64) -> bool {
+        self.memory().is_some_and(|(region, memory)| region.capacity().has_block(memory, offset))
     }
 
     /// Reads as `pread` does, unless that is a miss. `copy` gets the bytes, and must only copy them:
     /// they count only if a length is returned.
     #[inline(always)]
     pub fn read(&self, offset: u64, len: usize, copy: impl FnOnce(View<'_>)) -> Option<usize> {
-        let (region, memory, words) = self.parts()?;
+        let (region, memory) = self.memory()?;
+        let daemon = self.view(region, DAEMON_BEFORE, size_of::<u32>()).word(0);
+        let words = region.capacity().words(memory, daemon);
+        if !region.capacity().has_block(memory, offset) && offset < words.size() {
+            return None;
+        }
         let len = words.read(offset, len, |len| {
             copy(memory.get(offset as usize, len).unwrap_or(View::EMPTY));
         })?;
@@ -186,14 +192,16 @@ impl Reader {
         (self.current.load(Relaxed) == region.0).then_some(len)
     }
 
-    /// If a read would hit now, asks for its first bytes to be brought near, and returns true.
+    /// Asks for the bytes of a range to be brought near, and the word of its first block.
     #[inline(always)]
-    pub fn prefetch(&self, offset: u64, len: usize) -> bool {
-        self.parts().is_some_and(|(_, memory, words)| {
-            let Some(len) = words.would_hit(offset, len) else { return false };
-            memory.get(offset as usize, len).unwrap_or(View::EMPTY).prefetch(PREFETCH);
-            true
-        })
+    pub fn prefetch(&self, offset: u64, len: usize) {
+        if let Some((region, memory)) = self.memory()
+            && let Some(bytes) = memory.get(offset as usize, len)
+        {
+            let word = region.capacity().bytes() as usize + (offset as usize >> block_shift()) * 8;
+            memory.get(word, 1).unwrap_or(View::EMPTY).prefetch(1);
+            bytes.prefetch(len);
+        }
     }
 
     /// Counts a hit. Returns true when this thread has had [`HITS_PER_COUNT`](Self::HITS_PER_COUNT)

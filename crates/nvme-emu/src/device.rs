@@ -14,7 +14,7 @@ use byway_media::{Medium, Registration, Registry};
 use byway_nvme::memory::View;
 use byway_nvme::vendor::{Handle, WindowId};
 use rustix::io::Errno;
-use rustix::process::setpriority_process;
+use rustix::process::{getpriority_process, setpriority_process};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::budget::Budgets;
@@ -188,6 +188,17 @@ impl Device {
     pub fn set_poller_nice(&self, nice: i32) -> io::Result<()> {
         let mut threads = self.pollers.iter().map(|poller| *poller.thread.wait());
         Ok(threads.try_for_each(|thread| setpriority_process(Some(thread), nice))?)
+    }
+
+    /// Runs `work` at the pollers' nice value. For work that clients wait on, as they do on a poller.
+    pub fn with_poller_priority(&self, work: impl FnOnce()) {
+        let poller = self.pollers.first().map(|poller| *poller.thread.wait());
+        let (Ok(own), Ok(theirs)) = (getpriority_process(None), getpriority_process(poller)) else {
+            return work();
+        };
+        let _ = setpriority_process(None, theirs);
+        work();
+        let _ = setpriority_process(None, own);
     }
 
     /// Withdraws a window, and waits for the commands that are using it.

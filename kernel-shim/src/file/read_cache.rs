@@ -67,7 +67,8 @@ impl OwnedFile {
         let file = Arc::downgrade(self);
         let schedule = Box::new(move || {
             if let Some(file) = file.upgrade() {
-                Arc::clone(&file.services.pool).spawn(move || file.run_fills());
+                let pool = Arc::clone(&file.services.pool);
+                pool.spawn(move || file.files.device.with_poller_priority(|| file.run_fills()));
             }
         });
         let (size, is_in_memory) = (fstat(&open.fd)?.st_size as u64, self.volume.is_in_memory());

@@ -1,12 +1,58 @@
 //! A queue's reads and chains that hit the read cache.
 //!
-//! A read is only prefetched when it starts, and copied when its completion is taken, so that the
-//! memory's latency overlaps.
+//! A read is copied when its completion is taken, and prefetched some completions before, so that
+//! the memory's latency overlaps.
 
+use std::collections::VecDeque;
 use std::io::IoSliceMut;
 
 use super::{Completion, Op, Queue, Slot};
 use crate::File;
+
+/// How many reads are prefetched together. Each starts with a miss in the TLB, and the processor
+/// overlaps those only when few instructions lie between them.
+const BATCH: usize = 16;
+/// How much of each is prefetched then, and how much just before its copy.
+const HEAD: usize = 512;
+const WHOLE: usize = 4096;
+
+/// The slots of the reads that were likely to hit when they started, oldest first.
+#[derive(Debug)]
+pub struct Hits {
+    slots: VecDeque<usize>,
+    /// How many of them have been prefetched.
+    prefetched: usize,
+}
+
+impl Hits {
+    pub fn new(depth: usize) -> Self {
+        Self { slots: VecDeque::with_capacity(depth), prefetched: 0 }
+    }
+
+    /// Takes the oldest, and prefetches for those after it.
+    #[inline(always)]
+    fn pop(&mut self, slots: &[Slot]) -> Option<usize> {
+        let prefetch = |index: &usize, skip: usize, most: usize| {
+            if let Slot { offset, len, file: Some(ref file), .. } = slots[*index]
+                && len > skip
+            {
+                file.binding().cache().prefetch(offset + skip as u64, len.min(most) - skip);
+            }
+        };
+        let oldest = self.slots.pop_front()?;
+        self.prefetched = self.prefetched.saturating_sub(1);
+        if self.prefetched < BATCH / 2 {
+            let end = self.slots.len().min(self.prefetched + BATCH);
+            self.slots.range(self.prefetched..end).for_each(|it| prefetch(it, 0, 1));
+            self.slots.range(self.prefetched..end).for_each(|it| prefetch(it, 0, HEAD));
+            self.prefetched = end;
+        }
+        if let Some(next) = self.slots.front() {
+            prefetch(next, HEAD, WHOLE);
+        }
+        Some(oldest)
+    }
+}
 
 impl Queue {
     /// Returns whether a slot's operation needs no command, as far as can be told now.
@@ -15,9 +61,9 @@ impl Queue {
         let Slot { op, offset, len, .. } = self.slots[index];
         match op {
             Op::Read if offset <= i64::MAX as u64 - len as u64 => {
-                let is_cached = file.binding().cache().prefetch(offset, len);
+                let is_cached = file.binding().cache().may_hit(offset);
                 if is_cached {
-                    self.hits.push_back(index);
+                    self.hits.slots.push_back(index);
                 } else {
                     file.binding().note_miss();
                 }
@@ -28,10 +74,10 @@ impl Queue {
         }
     }
 
-    /// Copies the oldest read that was cached when it started. Any that no longer is gets its command.
+    /// Copies the oldest read that was likely to hit. Any that misses gets its command.
     #[inline(always)]
     pub(super) fn take_hit(&mut self) -> Option<Completion> {
-        while let Some(index) = self.hits.pop_front() {
+        while let Some(index) = self.hits.pop(&self.slots) {
             let Slot { offset, len, file: Some(ref file), .. } = self.slots[index] else {
                 unreachable!("a busy slot has a file")
             };

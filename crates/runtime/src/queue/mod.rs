@@ -99,8 +99,7 @@ pub struct Queue {
     /// The slots that hold a file.
     slots_with_files: Vec<usize>,
     finished: VecDeque<Completion>,
-    /// Reads whose bytes were in the read cache when they started.
-    hits: VecDeque<usize>,
+    hits: cached::Hits,
     in_flight: usize,
     /// Polls in a row that found nothing, and when they were last timed.
     empty_polls: (u32, Option<Instant>),
@@ -134,7 +133,7 @@ impl Queue {
             slots: (0..depth).map(|_| Slot::default()).collect(),
             slots_with_files: Vec::with_capacity(depth),
             finished: VecDeque::with_capacity(depth),
-            hits: VecDeque::with_capacity(depth),
+            hits: cached::Hits::new(depth),
             in_flight: 0,
             empty_polls: (0, None),
             refused: None,

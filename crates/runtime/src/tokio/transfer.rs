@@ -214,7 +214,7 @@ impl Shared {
     pub async fn read_batch(&self, reads: &mut [(u64, &mut [u8])]) -> Vec<io::Result<usize>> {
         let (mut answers, depth) = (Vec::with_capacity(reads.len()), reads.len());
         let cache = self.blocking().binding().cache();
-        reads.iter().for_each(|(offset, into)| _ = cache.prefetch(*offset, into.len()));
+        reads.iter().for_each(|(offset, into)| cache.prefetch(*offset, into.len().min(512)));
         for (offset, into) in reads.iter_mut() {
             answers.push(self.read_cached(into, *offset).await.map(Ok));
         }
