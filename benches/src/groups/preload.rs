@@ -159,11 +159,18 @@ pub(super) fn reader(args: &[OsString]) -> Result<()> {
 }
 
 fn pread(lab: &mut Lab) -> Result<Cell> {
-    let data = Dataset::get(lab, Shape::fresh(Backing::Ram, lab.options.file_size))?;
+    let size = lab.options.file_size;
+    let data = Dataset::write(lab.site(Backing::Ram, 3 * size)?, Shape::fresh(Backing::Ram, size))?;
     let pair = Pair::new(&data.site, "reader", [&data.ours, &data.plain], "")?;
+    // The reader may keep its file local, and so off the direct route for everyone.
+    let copy = data.site.dir.join("copy");
+    data::write_file(&copy, size, 1)?;
+    let library =
+        blocking(data::open_direct(&data.site.runtime, &copy)?, Load::read(4 * KIB, 1), size)?;
+    warm(&data.ours)?;
     request(&pair.0[0], 'r').run(200_000, &Meter::new(vec![]))?;
-    let library = blocking(data.open()?, Load::read(4 * KIB, 1), data.size)?;
-    Ok(pair.cell('r').target(1.2).reference("File::read_at", library))
+    warm(&data.plain)?;
+    Ok(pair.cell('r').target(1.2).reference("File::read_at, O_DIRECT", library))
 }
 
 fn unserved(lab: &mut Lab) -> Result<Cell> {
@@ -215,7 +222,9 @@ fn fio(lab: &mut Lab, arguments: &str, target: f64) -> Result<Cell> {
     };
     let cell = Cell::on(&data.site)
         .byway("byway run", contender(byway_run(&data.site, &[])?, &data.ours)?);
-    let native = contender(Command::new("env"), &data.plain)?;
+    // The page caches of two like files can differ in speed by a tenth, so readers share one.
+    let plain = if arguments.contains("write") { &data.plain } else { &data.ours };
+    let native = contender(Command::new("env"), plain)?;
     Ok(cell.baseline(baseline_name(&data.site), native).target(target))
 }
 
