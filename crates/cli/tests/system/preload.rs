@@ -20,10 +20,11 @@ fn byway_run(rig: &Rig, options: &[&str]) -> Command {
     command
 }
 
-/// Runs `action`, and returns how many operations went direct meanwhile.
+/// Runs `action`, and returns how many operations went direct meanwhile, cache hits included.
 fn counting<T>(rig: &Rig, action: impl FnOnce() -> Result<T>) -> Result<(T, u64)> {
-    let before = rig.rt.status()?.direct_ops;
-    Ok((action()?, rig.rt.status()?.direct_ops - before))
+    let count = || rig.rt.status().map(|status| status.direct_ops + status.cache.hits);
+    let before = count()?;
+    Ok((action()?, count()? - before))
 }
 
 /// What `byway run` adds to the environment.
