@@ -48,6 +48,11 @@ pub trait Function: Send {
         self.write_zeros(offset, len)
     }
 
+    /// Whether [`discard`](Self::discard) gives space back, so that a guest should be offered it.
+    fn can_discard(&mut self) -> bool {
+        false
+    }
+
     /// How many of the `len` bytes from `offset` on are known to be zeros without reading them.
     fn known_zeros(&mut self, _offset: u64, _len: u64) -> u64 {
         0

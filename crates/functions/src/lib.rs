@@ -35,6 +35,7 @@ mod store;
 pub use asynchronous::{Async, AsyncFunction, Below};
 pub use crypt::{Crypt, Layout, LuksOptions, Secret, VolumeKey};
 pub use disk::claim::Claim;
+pub use disk::lending::Lender;
 pub use disk::target::TargetFault;
 pub use disk::{CreateOptions, Disk, DiskOptions, Format, Info, mirroring, snapshots};
 pub use function::{Address, Data, Extent, Function, Geometry, Place, Transfer};

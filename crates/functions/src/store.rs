@@ -39,6 +39,31 @@ pub(crate) fn window(file: &byway::File) -> Option<byway_nvme::vendor::Handle> {
     Some(file.as_ref().lend().ok()??.key.handle())
 }
 
+/// Refuses what is neither a file nor a block device, since opening that may wait for ever.
+pub(crate) fn check_kind(path: &Path) -> io::Result<fs::Metadata> {
+    let metadata = fs::metadata(path)?;
+    match metadata.is_file() || metadata.file_type().is_block_device() {
+        true => Ok(metadata),
+        false => Err(refused("not a file or a block device")),
+    }
+}
+
+/// Every file of a disk is opened here.
+pub(crate) fn open(runtime: &Runtime, path: &Path, writable: bool) -> io::Result<byway::File> {
+    let metadata = check_kind(path)?;
+    // Root would be let in, and snapshots are marked this way.
+    if writable && metadata.mode() & 0o222 == 0 {
+        return Err(io::Error::new(
+            io::ErrorKind::PermissionDenied,
+            "the file is read-only; if it is a snapshot, write to a clone of it",
+        ));
+    }
+    // The kernel refuses this for a device that is mounted.
+    let exclusive = if writable && !metadata.is_file() { libc::O_EXCL } else { 0 };
+    let mut options = runtime.options();
+    options.prefer_direct(true).read(true).write(writable).custom_flags(exclusive).open(path)
+}
+
 /// A file or block device as a disk.
 pub struct Store {
     file: Arc<byway::File>,
@@ -62,29 +87,10 @@ impl Store {
         Ok(Self { file, size, writable, number: None, queue: None, holes: None, may_grow: false })
     }
 
-    /// Opens a regular file or a block device. Every file of a disk is opened here.
+    /// Opens a regular file or a block device.
     pub(crate) fn open(runtime: &Runtime, path: &Path, writable: bool) -> io::Result<Self> {
-        let metadata = fs::metadata(path)?;
-        let is_device = metadata.file_type().is_block_device();
-        if !metadata.is_file() && !is_device {
-            return Err(refused("not a file or a block device"));
-        }
-        // Root would be let in, and snapshots are marked this way.
-        if writable && metadata.mode() & 0o222 == 0 {
-            return Err(io::Error::new(
-                io::ErrorKind::PermissionDenied,
-                "the file is read-only; if it is a snapshot, write to a clone of it",
-            ));
-        }
-        // The kernel refuses this for a device that is mounted.
-        let exclusive = if is_device && writable { libc::O_EXCL } else { 0 };
-        let file = runtime
-            .options()
-            .prefer_direct(true)
-            .read(true)
-            .write(writable)
-            .custom_flags(exclusive)
-            .open(path)?;
+        let file = open(runtime, path, writable)?;
+        let is_device = file.metadata()?.file_type().is_block_device();
         let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
         let opened = Some(identity(file.metadata()?));
         let holes = (window(&file).is_none() && !is_device).then(|| fs::File::open(path).ok());
@@ -190,6 +196,10 @@ impl Function for Store {
             }
             _ => Err(error),
         })
+    }
+
+    fn can_discard(&mut self) -> bool {
+        true
     }
 
     fn known_zeros(&mut self, offset: u64, len: u64) -> u64 {

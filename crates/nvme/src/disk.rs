@@ -75,6 +75,12 @@ impl Shape {
         self.bytes >> self.block_shift()
     }
 
+    /// The same with as many whole blocks as fit in `bytes`.
+    #[must_use]
+    pub fn resized(self, bytes: u64) -> Self {
+        Self { bytes: bytes - bytes % u64::from(self.block_size.max(1)), ..self }
+    }
+
     /// Says why no controller can have this shape, if so.
     pub fn check(&self) -> Result<(), String> {
         let Self { bytes, block_size, boundary, max_transfer, .. } = *self;

@@ -27,6 +27,9 @@ pub mod op {
     pub const WRITE: u8 = 1;
     pub const WRITE_ZEROES: u8 = 2;
     pub const FLUSH: u8 = 3;
+    /// Dataset Management. Its data is the list of ranges, and its offset the size of their blocks.
+    /// Only a disk with Byway's own classifier offers it.
+    pub const DISCARD: u8 = 4;
 }
 
 /// The bits of a classifier's return value. With none, the request completes.

@@ -13,7 +13,8 @@ use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use byway::disk::{Host, Listener, Shape};
-use byway::{File, Reason, Route};
+use byway::{File, Reason, Route, Runtime};
+use byway_functions::{Claim, Lender};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::daemon::Socket;
@@ -60,19 +61,28 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(options) = routed::options(&args)? {
         return routed::run(&args, options);
     }
-    let file = args.open()?;
-    let _claim = (!args.read_only).then(|| byway_functions::Claim::take(&args.file)).transpose()?;
-    let shape = args.shape(&file)?;
-    let (stop, _stopper) = stop_on(&[SIGINT, SIGTERM, SIGHUP])?;
-    args.listen(shape, &stop, |host| {
-        // The file may have grown since the last host.
-        file.attach_disk(args.shape(&file).map_err(io::Error::other)?, host)
+    let runtime = args.daemon.connect()?;
+    let file = args.open(&runtime)?;
+    let claim = (!args.read_only).then(|| Claim::take(&runtime, &args.file)).transpose()?;
+    let lender = claim.as_ref().map(|_| Lender::new(&args.file)).transpose()?;
+    let (shape, (stop, stopper)) = (args.shape(&file)?, stop_on(&[SIGINT, SIGTERM, SIGHUP])?);
+    let listener = args.bind(shape)?;
+    std::thread::scope(|scope| {
+        if let Some(lender) = &lender {
+            scope.spawn(|| lender.lend_to_grow(stop.as_fd(), || listener.reattach()));
+        }
+        let served = serve(&listener, &stop, |host| {
+            claim.iter().for_each(Claim::reconnect);
+            file.attach_disk(shape.resized(file.metadata()?.len()), host)
+        });
+        _ = stopper.shutdown(std::net::Shutdown::Write);
+        served
     })
 }
 
 impl Args {
-    fn open(&self) -> Result<File> {
-        let (path, runtime) = (&self.file, self.daemon.connect()?);
+    fn open(&self, runtime: &Runtime) -> Result<File> {
+        let path = &self.file;
         let is_regular = fs::metadata(path).map_or(true, |metadata| metadata.is_file());
         ensure!(is_regular, "{path:?} is not a regular file; make one with `byway disk create`");
         let file =
@@ -116,13 +126,7 @@ impl Args {
         Ok(shape)
     }
 
-    /// Gives each host to `attach`, until `stop` is readable.
-    fn listen(
-        &self,
-        shape: Shape,
-        stop: &UnixStream,
-        mut attach: impl FnMut(&Host<'_>) -> io::Result<()>,
-    ) -> Result<()> {
+    fn bind(&self, shape: Shape) -> Result<Listener> {
         let is_folder = self.listen.is_dir() || self.listen.as_os_str().as_bytes().ends_with(b"/");
         let path = if is_folder { self.listen.join(SPDK_NAME) } else { self.listen.clone() };
         let listener = Listener::bind(&path, self.listen_mode)
@@ -130,21 +134,29 @@ impl Args {
         note(&format!("serving {:?} ({}) on {path:?}", self.file, size::show(shape.bytes)));
         sd_notify::notify(false, &[sd_notify::NotifyState::Ready])
             .context("cannot notify systemd")?;
-
-        let mut last_failure = None;
-        Ok(listener.run(stop.as_fd(), |host| {
-            let result = attach(host);
-            let failure = result.as_ref().err().map(|error| match error.kind() {
-                ErrorKind::NotConnected => "a host is waiting for the daemon to come back".into(),
-                _ => format!("a host cannot be attached: {error}"),
-            });
-            if failure.is_none() || failure != last_failure {
-                note(failure.as_deref().unwrap_or("a host has attached"));
-            }
-            last_failure = failure;
-            result
-        })?)
+        Ok(listener)
     }
+}
+
+/// Gives each host to `attach`, until `stop` is readable.
+fn serve(
+    listener: &Listener,
+    stop: &UnixStream,
+    mut attach: impl FnMut(&Host<'_>) -> io::Result<()>,
+) -> Result<()> {
+    let mut last_failure = None;
+    Ok(listener.run(stop.as_fd(), |host| {
+        let result = attach(host);
+        let failure = result.as_ref().err().map(|error| match error.kind() {
+            ErrorKind::NotConnected => "a host is waiting for the daemon to come back".into(),
+            _ => format!("a host cannot be attached: {error}"),
+        });
+        if failure.is_none() || failure != last_failure {
+            note(failure.as_deref().unwrap_or("a host has attached"));
+        }
+        last_failure = failure;
+        result
+    })?)
 }
 
 /// A socket that the signals make readable, and its other end.

@@ -3,6 +3,7 @@
 
 mod power_cuts;
 pub mod served;
+mod upkeep;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -116,7 +117,6 @@ fn first_writes_are_completed_and_zeros_give_space_back() -> Result<()> {
     on(&rig, "byway disk snapshot create vm base")?;
     let server = Server::start(&rig, "")?;
     let mut host = server.host(model)?;
-    on(&rig, "fails byway disk resize vm --size 1G | grep 'in use'")?;
     host.work(3)?;
     eventually("the clusters that were written in part are whole", || {
         let map = on(&rig, "qemu-img map -U --output=json -f qcow2 vm")?;

@@ -1,123 +1,200 @@
-//! One writer for each disk.
+//! QEMU's image locks, which keep a disk to one writer (`raw_apply_lock_bytes` in its `file-posix.c`).
 //!
-//! A file lock needs a descriptor of the file, which would keep it off the direct route. So a claim is an
-//! abstract socket address that is derived from the file's folder and name. It ends with its process.
-//! A server listens there, and lends its disk to a command that connects for as long as it stays.
+//! Each user of a file holds a shared lock on byte 100 + N for each permission N that it has, and on
+//! byte 200 + N for each that it denies to others. It then looks for locks that conflict with those.
 
-use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::fs;
+use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aws_lc_rs::digest;
-use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use byway::{File, LockKind, Runtime};
 
-use super::paths::{about, file_name, folder, real_path};
+use super::backing::Chain;
+use super::lending::{Lender, Loan, Terms};
+use super::paths::{about, real_path};
+use super::{mirroring, target};
+use crate::{Nbd, store};
 
-const LENT: u8 = 1;
+const HAS: u64 = 100;
+const DENIES: u64 = 200;
+const CONSISTENT_READ: u64 = 0;
+const WRITE: u64 = 1;
+const RESIZE: u64 = 3;
+/// What a writer has beyond a reader, and what both deny.
+const CHANGES: [u64; 2] = [WRITE, RESIZE];
 
-/// The sole right to change a disk's files. A writable [`Disk`](crate::Disk) takes it by itself.
-pub struct Claim(OwnedFd);
+/// A conflict can be brief: both sides back off, and a child has the locks from its fork to its exec.
+const ATTEMPTS: u32 = 12;
 
-fn address(path: &Path) -> io::Result<SocketAddrUnix> {
-    let folder = folder(path).metadata()?;
-    let identity =
-        [&folder.dev().to_le_bytes(), &folder.ino().to_le_bytes(), file_name(path).as_bytes()]
-            .concat();
-    let hash: String = digest::digest(&digest::SHA256, &identity)
-        .as_ref()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect();
-    Ok(SocketAddrUnix::new_abstract_name(format!("byway-disk-{hash}").as_bytes())?)
+/// What a file is used for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Use {
+    Read,
+    Write,
 }
 
-fn socket() -> io::Result<OwnedFd> {
-    Ok(rustix::net::socket_with(
-        AddressFamily::UNIX,
-        SocketType::STREAM,
-        SocketFlags::CLOEXEC,
-        None,
-    )?)
+impl Use {
+    fn permissions(self) -> impl Iterator<Item = u64> {
+        [CONSISTENT_READ]
+            .into_iter()
+            .chain(CHANGES.into_iter().filter(move |_| self == Self::Write))
+    }
+
+    /// Whether another user of the file denies what this needs, or has what this denies.
+    fn conflicts(self, file: &File) -> io::Result<bool> {
+        for byte in self.permissions().map(|it| DENIES + it).chain(CHANGES.map(|it| HAS + it)) {
+            if file.conflicting_lock(byte..=byte, LockKind::Exclusive)?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
 }
 
-fn in_use(path: &Path) -> io::Error {
-    about(
-        path,
-        io::Error::new(
-            io::ErrorKind::ResourceBusy,
-            "the disk is in use; stop what serves or writes it first",
-        ),
-    )
+struct Locked {
+    file: File,
+    purpose: Use,
+}
+
+/// The right to use a disk's files. A [`Disk`](crate::Disk) takes it by itself.
+#[derive(Default)]
+pub struct Claim {
+    files: Vec<Locked>,
+    loan: Option<Loan>,
+}
+
+pub(super) fn in_use(path: &Path) -> io::Error {
+    let message =
+        "the disk is in use, by Byway or QEMU; stop what serves, writes or reads it first";
+    about(path, io::Error::new(io::ErrorKind::ResourceBusy, message))
+}
+
+fn open(runtime: &Runtime, path: &Path) -> io::Result<File> {
+    let file = store::open(runtime, path, false).map_err(|error| about(path, error))?;
+    // A descriptor of our own would keep the disk off the direct route.
+    store::window(&file);
+    Ok(file)
+}
+
+fn is_at(file: &File, path: &Path) -> bool {
+    let inode = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
+    matches!([file.metadata(), path.metadata()].map(|it| it.map(inode)), [Ok(a), Ok(b)] if a == b)
+}
+
+impl Locked {
+    /// `None` if the file is in use.
+    fn try_new(runtime: &Runtime, path: &Path, purpose: Use) -> io::Result<Option<Self>> {
+        let file = open(runtime, path)?;
+        for byte in purpose.permissions().map(|it| HAS + it).chain(CHANGES.map(|it| DENIES + it)) {
+            match file.try_lock_range(byte..=byte, LockKind::Shared) {
+                Err(fs::TryLockError::WouldBlock) => return Ok(None),
+                locked => locked.map_err(|error| about(path, error.into()))?,
+            }
+        }
+        // A snapshot puts another file in its place.
+        Ok((!purpose.conflicts(&file)? && is_at(&file, path)).then_some(Self { file, purpose }))
+    }
+}
+
+/// Tries for a while to get what is in use.
+fn retry<T>(path: &Path, mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Result<T> {
+    for _ in 0..ATTEMPTS {
+        if let Some(got) = attempt()? {
+            return Ok(got);
+        }
+        // Two that have collided must not do so again.
+        let mut jitter = [0];
+        rustix::rand::getrandom(&mut jitter, rustix::rand::GetRandomFlags::empty())?;
+        std::thread::sleep(
+            Duration::from_millis(10) + Duration::from_micros(50) * jitter[0].into(),
+        );
+    }
+    Err(in_use(path))
 }
 
 impl Claim {
-    /// Claims a disk that nobody is using.
-    pub fn take(path: &Path) -> io::Result<Self> {
-        let path = &real_path(path)?;
-        let (socket, address) = (socket()?, address(path)?);
-        // A reader holds the claim for a moment, and so does a child between fork and exec.
-        for _ in 0..20 {
-            match rustix::net::bind(&socket, &address) {
-                Err(Errno::ADDRINUSE) => std::thread::sleep(Duration::from_millis(10)),
-                result => return Ok(result.map(|()| Self(socket))?),
-            }
-        }
-        Err(in_use(path))
+    /// Claims a disk's own file for writing, unless someone is using it.
+    pub fn take(runtime: &Runtime, path: &Path) -> io::Result<Self> {
+        Self::take_for(runtime, &real_path(path)?, Use::Write)
     }
 
-    /// Whether the disk at this real path has a writer just now.
-    pub(crate) fn is_taken(path: &Path) -> io::Result<bool> {
-        Ok(rustix::net::bind(socket()?, &address(path)?) == Err(Errno::ADDRINUSE))
+    /// Here and below, `path` is a real path.
+    pub(crate) fn take_for(runtime: &Runtime, path: &Path, purpose: Use) -> io::Result<Self> {
+        retry(path, || Self::try_take(runtime, path, purpose))
     }
 
-    /// Claims a disk, or borrows it from its server, whose guest waits meanwhile.
-    pub(crate) fn borrow(path: &Path) -> io::Result<Self> {
-        let mut server = UnixStream::from(socket()?);
-        if rustix::net::connect(&server, &address(path)?).is_err() {
-            return Self::take(path);
+    fn try_take(runtime: &Runtime, path: &Path, purpose: Use) -> io::Result<Option<Self>> {
+        // A killed server's locks go at once, and its socket only once its function has flushed.
+        if Lender::exists(path)? {
+            return Ok(None);
         }
-        let mut answer = [0];
-        match server.read_exact(&mut answer) {
-            Ok(()) if answer == [LENT] => Ok(Self(server.into())),
-            _ => Err(in_use(path)),
-        }
+        let locked = Locked::try_new(runtime, path, purpose)?;
+        Ok(locked.map(|locked| Self { files: vec![locked], loan: None }))
+    }
+
+    /// Claims a disk for writing, or borrows it from a server that lends it on the `least` terms or better.
+    pub(crate) fn borrow(runtime: &Runtime, path: &Path, least: Terms) -> io::Result<Self> {
+        retry(path, || match Loan::ask(path)? {
+            Some(loan) if loan.terms < least => Err(in_use(path)),
+            Some(loan) => Ok(Some(Self { files: Vec::new(), loan: Some(loan) })),
+            None => Self::try_take(runtime, path, Use::Write),
+        })
+    }
+
+    /// Hands its files to a daemon that has been restarted, so that they can be direct again.
+    pub fn reconnect(&self) {
+        self.files.iter().for_each(|locked| _ = store::window(&locked.file));
     }
 
     /// Whether the disk goes back to a server when this is dropped.
     pub(crate) fn is_borrowed(&self) -> bool {
-        rustix::net::getpeername(&self.0).is_ok()
+        self.loan.is_some()
     }
 
-    /// Starts taking borrowers.
-    pub(crate) fn listen(&self) -> io::Result<()> {
-        Ok(rustix::net::listen(&self.0, 16)?)
+    /// Whether the file has a user that `purpose` would conflict with.
+    pub(crate) fn would_conflict(runtime: &Runtime, path: &Path, purpose: Use) -> io::Result<bool> {
+        purpose.conflicts(&open(runtime, path)?)
     }
 
-    /// It is readable when a borrower is waiting.
-    pub(crate) fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-
-    /// The next borrower, if it is this user or root.
-    pub(crate) fn accept(&self) -> io::Result<Option<Borrower>> {
-        let peer = rustix::net::accept_with(&self.0, SocketFlags::CLOEXEC)?;
-        let user = rustix::net::sockopt::socket_peercred(&peer)?.uid;
-        Ok((user.is_root() || user == rustix::process::geteuid()).then(|| Borrower(peer.into())))
+    /// Makes this a claim on just the files that the disk has now: its own, those of its `chain`, and its
+    /// mirror's copy. A file that it had already is never unlocked meanwhile.
+    pub(super) fn cover(
+        &mut self,
+        runtime: &Runtime,
+        (disk, purpose): (&Path, Use),
+        chain: Option<&Chain>,
+    ) -> io::Result<()> {
+        self.reconnect();
+        let backing = chain.iter().flat_map(|chain| &chain.paths[1..]);
+        let wanted = [(disk.to_owned(), purpose)].into_iter();
+        let wanted = wanted.chain(backing.map(|path| (path.clone(), Use::Read)));
+        let wanted: Vec<_> = wanted.chain(copy_of(disk).map(|copy| (copy, purpose))).collect();
+        for (path, purpose) in &wanted {
+            match self.files.iter_mut().find(|locked| is_at(&locked.file, path)) {
+                Some(locked) => {
+                    if (locked.purpose, *purpose) == (Use::Write, Use::Read) {
+                        locked.file.unlock_range(HAS + WRITE..=HAS + RESIZE)?;
+                        locked.purpose = Use::Read;
+                    }
+                }
+                None => self.files.push(retry(path, || Locked::try_new(runtime, path, *purpose))?),
+            }
+        }
+        self.files.retain(|locked| wanted.iter().any(|(path, _)| is_at(&locked.file, path)));
+        Ok(())
     }
 }
 
-pub(crate) struct Borrower(UnixStream);
+/// The file or device that is the disk's mirror. One that is missing or another disk's is not used.
+fn copy_of(disk: &Path) -> Option<PathBuf> {
+    let target = mirroring::mirrored(disk).ok()?.1.target;
+    let is_own = !Nbd::is_uri(&target) && target::other_user(disk, &target).is_none();
+    let path = PathBuf::from(target);
+    (is_own && store::check_kind(&path).is_ok() && is_readable(&path)).then_some(path)
+}
 
-impl Borrower {
-    /// Hands the disk over, and returns when the borrower is done with it or dead.
-    pub fn lend(mut self) {
-        if self.0.write_all(&[LENT]).is_ok() {
-            _ = io::copy(&mut self.0, &mut io::sink());
-        }
-    }
+fn is_readable(path: &Path) -> bool {
+    rustix::fs::access(path, rustix::fs::Access::READ_OK).is_ok()
 }

@@ -23,7 +23,7 @@ use crate::{
 /// What it takes to open a chain of qcow2 images, beyond what their headers say.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct ChainAccess {
-    unrecorded: Option<BackingFormat>,
+    pub unrecorded: Option<BackingFormat>,
     allow_outside_backing: bool,
     /// The volume keys of the images with built-in encryption, each under its [`key_id`].
     keys: Vec<(Vec<u8>, Secret)>,

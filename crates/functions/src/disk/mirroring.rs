@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use byway::Runtime;
 
-use super::claim::Claim;
+use super::claim::{Claim, Use};
 use super::files::{ChainAccess, Files};
+use super::lending::Terms;
 use super::paths::{Draft, Made, about, beside, reached_path, real_path};
 use super::recipe::Survey;
 use super::record::{BITMAP_SUFFIX, Mirroring, Record};
@@ -46,12 +47,13 @@ pub fn add_and_fill(
     progress: &mut dyn FnMut(u64, u64),
 ) -> io::Result<()> {
     let reached = reached_path(disk.as_ref())?;
-    let (disk, (claim, copy)) =
+    let (disk, (mut claim, copy)) =
         (real_path(&reached)?, record_mirror(runtime, &reached, options, target, overwrite)?);
     if claim.is_borrowed() {
         drop((copy, claim));
         return await_server(runtime, &disk, progress);
     }
+    claim.cover(runtime, (&disk, Use::Write), None)?;
     let mut files = Files::with(runtime, ChainAccess::keyless(options));
     let image = files.image(&reached, mirrored(&disk)?.0.format.is_qcow2(), true)?;
     let copy = copy.map_or_else(|| files.target(target, true), Ok);
@@ -107,7 +109,9 @@ fn record_mirror(
                 path,
                 refused("it is one of the disk's own files; choose another target"),
             ));
-        } else if Claim::is_taken(&real_path(path)?)? || mirrored(&real_path(path)?).is_ok() {
+        } else if Claim::would_conflict(&Runtime::local(), path, Use::Write)?
+            || mirrored(&real_path(path)?).is_ok()
+        {
             return Err(about(
                 path,
                 refused("it is a disk that is in use or mirrored; choose another target"),
@@ -125,7 +129,7 @@ fn record_mirror(
     let (copy, copy_size) = prepare(target, size, overwrite)?;
     mirroring.size = Some(copy_size);
 
-    let claim = Claim::borrow(&disk)?;
+    let claim = Claim::borrow(runtime, &disk, Terms::Change)?;
     let mut record = unmirrored()?;
     made.publish(new_bitmap(&disk, size)?, &beside(&disk, BITMAP_SUFFIX), true)?;
     record.mirror = Some(mirroring.clone());
@@ -220,7 +224,10 @@ fn examine(
     };
     let mut fault = target::find_fault(&disk, size, &mirroring)
         .or((size_now != size).then_some(TargetFault::DiskResized));
-    if fault.is_none() && asks_server && Nbd::is_uri(&mirroring.target) && !Claim::is_taken(&disk)?
+    if fault.is_none()
+        && asks_server
+        && Nbd::is_uri(&mirroring.target)
+        && !Claim::would_conflict(runtime, &disk, Use::Read)?
     {
         fault = target::ask_server(size, &mirroring);
     }
@@ -246,11 +253,12 @@ pub fn resynchronise_with(
 ) -> io::Result<()> {
     let (reached, disk) = (reached_path(disk.as_ref())?, real_path(disk.as_ref())?);
     let (record, mirroring) = mirrored(&disk)?;
-    let claim = Claim::borrow(&disk)?;
+    let mut claim = Claim::borrow(runtime, &disk, Terms::Change)?;
     if claim.is_borrowed() {
         drop(claim);
         return await_server(runtime, &disk, progress);
     }
+    claim.cover(runtime, (&disk, Use::Write), None)?;
     let mut files = Files::with(runtime, ChainAccess::keyless(options));
     let image = files.image(&reached, record.format.is_qcow2(), true)?;
     repair_here(runtime, &disk, files.mirror(&disk, image, &mirroring)?, progress)
@@ -309,13 +317,13 @@ pub fn remove(disk: impl AsRef<Path>) -> io::Result<()> {
     if let Some(other) =
         target::other_user(&disk, &mirroring.target).filter(|_| mirroring.disk == disk)
     {
-        let _claim = Claim::borrow(&other)?;
+        let _claim = Claim::borrow(&Runtime::local(), &other, Terms::Change)?;
         forget_copy(
             &other,
             Mirror::recorded_size(Files::new(&Runtime::local()).bitmap(&other, false)?)?,
         )?;
     }
-    let _claim = Claim::borrow(&disk)?;
+    let _claim = Claim::borrow(&Runtime::local(), &disk, Terms::Change)?;
     if bitmap.is_file() {
         check_primary(&disk)?;
     }

@@ -4,6 +4,7 @@ mod adapters;
 mod backing;
 pub(crate) mod claim;
 mod files;
+pub(crate) mod lending;
 pub mod mirroring;
 mod paths;
 pub(crate) mod recipe;
@@ -21,6 +22,7 @@ use adapters::Bytes;
 use byway::Runtime;
 use claim::Claim;
 use files::Files;
+use lending::Terms;
 use paths::{Draft, Made, about, reached_path, real_path};
 use recipe::{Recipe, Survey};
 pub use record::Format;
@@ -104,7 +106,7 @@ pub struct Disk {
     stack: Box<dyn Function>,
     runtime: Runtime,
     recipe: Recipe,
-    _claim: Option<Claim>,
+    claim: Claim,
 }
 
 impl Disk {
@@ -213,8 +215,8 @@ impl Disk {
         })
     }
 
-    /// Changes the size that a guest sees, for a disk that is not in use. It gets smaller only if `shrink` is
-    /// set, and then loses what lay beyond. Only built-in encryption needs its passphrase for this.
+    /// Changes the size that a guest sees, which is told if the disk is being served. It gets smaller only if
+    /// `shrink` is set and it is not served, and then loses what lay beyond. Only built-in encryption needs its passphrase for this.
     pub fn set_size(
         runtime: &Runtime,
         path: impl AsRef<Path>,
@@ -224,7 +226,7 @@ impl Disk {
     ) -> io::Result<()> {
         let (reached, path) = (reached_path(path.as_ref())?, real_path(path.as_ref())?);
         let refusal = |why: &str| Err(about(&path, refused(why)));
-        let _claim = Claim::take(&path)?;
+        let claim = Claim::borrow(&Runtime::local(), &path, Terms::Grow)?;
         let survey = Survey::new(runtime, &reached, options)?;
         let layout = survey.layout(runtime, &reached, options)?.unwrap_or_default();
         check_size(size, layout.sector)?;
@@ -241,7 +243,9 @@ impl Disk {
         let mut files = Files::with(&Runtime::local(), survey.access(runtime, options)?);
         let mut image = files.image(&reached, survey.format.is_qcow2(), true)?;
         let old = layout.size(image.size())?;
-        if size < old && !shrink {
+        if size < old && claim.is_borrowed() {
+            return refusal("it is being served, and so can only grow; stop its server first");
+        } else if size < old && !shrink {
             return refusal(&format!(
                 "it has {old} bytes, and would lose all past {size}; give --shrink if you mean that"
             ));
@@ -250,20 +254,20 @@ impl Disk {
         image.close()
     }
 
-    /// Opens a disk. A disk has one writer at a time, and a qcow2 image that has one cannot be opened for
-    /// reading either, though its snapshots can. Both get [`ResourceBusy`](io::ErrorKind::ResourceBusy).
+    /// Opens a disk. It takes and honours QEMU's locks: a disk has one writer at a time, and a qcow2 image
+    /// or backing file has either that or readers. Others get [`ResourceBusy`](io::ErrorKind::ResourceBusy).
     pub fn open(
         runtime: &Runtime,
         path: impl AsRef<Path>,
         options: &DiskOptions,
     ) -> io::Result<Self> {
         let recipe = Recipe::new(runtime, &reached_path(path.as_ref())?, options)?;
-        let claim = recipe.claim()?;
+        let claim = recipe.claim(runtime)?;
         Ok(Self {
             stack: recipe.build(&mut Files::new(runtime))?,
             runtime: runtime.clone(),
             recipe,
-            _claim: claim,
+            claim,
         })
     }
 
@@ -277,6 +281,7 @@ impl Disk {
         // Whatever happens next, the old stack must not write to what may now be a snapshot.
         self.stack = Box::new(Bytes::default());
         let frozen = snapshots::freeze(&subject, name);
+        self.recipe.renew(&self.runtime, &mut self.claim)?;
         self.stack = self.recipe.build(&mut Files::new(&self.runtime))?;
         frozen
     }
@@ -343,6 +348,10 @@ impl Function for Disk {
     fn discard(&mut self, offset: u64, len: u64) -> io::Result<()> {
         self.check_write(offset, len)?;
         self.stack.discard(offset, len)
+    }
+
+    fn can_discard(&mut self) -> bool {
+        self.stack.can_discard()
     }
 
     fn known_zeros(&mut self, offset: u64, len: u64) -> u64 {

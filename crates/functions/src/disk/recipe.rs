@@ -9,7 +9,7 @@ use byway::Runtime;
 use serde::{Deserialize, Serialize};
 
 use super::backing::Chain;
-use super::claim::Claim;
+use super::claim::{Claim, Use};
 pub(crate) use super::files::Files;
 use super::files::{ChainAccess, no_key};
 pub(crate) use super::paths::reached_path as locate;
@@ -196,12 +196,24 @@ impl Recipe {
         self.reached.as_ref()
     }
 
-    /// A writer's claim. A reader gets none, but is refused tables that a writer is changing.
-    pub fn claim(&self) -> io::Result<Option<Claim>> {
-        let claim = (self.writable || self.format.is_qcow2())
-            .then(|| Claim::take(self.path()))
-            .transpose()?;
-        Ok(claim.filter(|_| self.writable))
+    /// What the disk's own file is locked for. A raw disk can be read while it is written.
+    fn purpose(&self) -> Option<Use> {
+        if self.writable { Some(Use::Write) } else { self.format.is_qcow2().then_some(Use::Read) }
+    }
+
+    /// Locks all of the disk's files.
+    pub fn claim(&self, runtime: &Runtime) -> io::Result<Claim> {
+        let Some(purpose) = self.purpose() else { return Ok(Claim::default()) };
+        let mut claim = Claim::take_for(runtime, self.path(), purpose)?;
+        self.renew(runtime, &mut claim).map(|()| claim)
+    }
+
+    /// Moves a claim to the files that the disk has now.
+    pub fn renew(&self, runtime: &Runtime, claim: &mut Claim) -> io::Result<()> {
+        let Some(purpose) = self.purpose() else { return Ok(()) };
+        let read = || Chain::read(runtime, self.reached(), self.access.unrecorded);
+        let chain = self.format.is_qcow2().then(read).transpose()?;
+        claim.cover(runtime, (self.path(), purpose), chain.as_ref())
     }
 
     pub fn build(&self, files: &mut Files) -> io::Result<Box<dyn Function>> {

@@ -296,6 +296,10 @@ impl Function for Mirror {
         self.change(offset, len, |leg| leg.discard(offset, len))
     }
 
+    fn can_discard(&mut self) -> bool {
+        self.below().is_some_and(Function::can_discard)
+    }
+
     fn transfer(&mut self, batch: &mut [Transfer<'_>]) {
         // Each request is safe to repeat, and by itself it deals with a leg that fails.
         if batch.len() == 1 || !self.transfer_together(batch) {

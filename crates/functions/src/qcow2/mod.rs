@@ -290,6 +290,11 @@ impl Function for Qcow2 {
         self.zero_range(offset, offset + len)
     }
 
+    /// An encrypted image would show which of its clusters are in use.
+    fn can_discard(&mut self) -> bool {
+        self.entry_of_zeros().is_some() && !self.header.is_encrypted()
+    }
+
     fn known_zeros(&mut self, offset: u64, len: u64) -> u64 {
         self.count_zeros(offset, len.min(self.size().saturating_sub(offset)))
     }

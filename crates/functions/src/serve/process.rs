@@ -41,32 +41,32 @@ pub(super) type Report = Result<Shape, String>;
 
 impl Launch {
     /// Changes whenever the encoding does, since a function may be another build's program.
-    const VERSION: u32 = 1;
+    const VERSION: u32 = 2;
 
-    /// The function holds the disk's claim too, so that it stands until both processes are gone.
-    pub fn send(&self, socket: &UnixStream, claim: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    /// The function holds the disk's `lender` too, so that nobody claims it until both processes are gone.
+    pub fn send(&self, socket: &UnixStream, lender: Option<BorrowedFd<'_>>) -> io::Result<()> {
         // It holds a key, so its buffer must not move as it fills.
         let mut bytes = Zeroizing::new(vec![0; self.classifier.0.len() + (64 << 10)]);
         let body = postcard::to_slice(self, &mut bytes).map_err(io::Error::other)?;
         socket::send(
             socket,
             [Self::VERSION, body.len() as u32].map(u32::to_le_bytes).as_flattened(),
-            claim.as_slice(),
+            lender.as_slice(),
         )?;
         socket::send(socket, body, &[])
     }
 
     fn receive(socket: &UnixStream) -> io::Result<(Self, Vec<OwnedFd>)> {
-        let (mut header, mut claim) = ([[0; 4]; 2], Vec::new());
-        socket::receive(socket, header.as_flattened_mut(), &mut claim).map_err(|_| {
+        let (mut header, mut lender) = ([[0; 4]; 2], Vec::new());
+        socket::receive(socket, header.as_flattened_mut(), &mut lender).map_err(|_| {
             refused("this program is a disk's function; `byway disk serve --function` runs it")
         })?;
         let [Self::VERSION, len] = header.map(u32::from_le_bytes) else {
             return Err(refused("the function was built for another release of Byway"));
         };
         let mut body = Zeroizing::new(vec![0; len as usize]);
-        socket::receive(socket, &mut body, &mut claim)?;
-        Ok((postcard::from_bytes(&body).map_err(io::Error::other)?, claim))
+        socket::receive(socket, &mut body, &mut lender)?;
+        Ok((postcard::from_bytes(&body).map_err(io::Error::other)?, lender))
     }
 }
 
@@ -79,7 +79,7 @@ pub fn run_function(
 ) -> io::Result<()> {
     confine::hide_memory()?;
     let supervisor = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let (launch, _claim) = Launch::receive(&supervisor)?;
+    let (launch, _lender) = Launch::receive(&supervisor)?;
     let started = start(launch, wrap);
     let report: Report = started.as_ref().map(|started| started.0).map_err(io::Error::to_string);
     control::send(&supervisor, &report, &[])?;
@@ -106,7 +106,7 @@ fn start(
 ) -> io::Result<(Shape, Runtime, Worker, OwnedFd)> {
     let runtime = Runtime::connect(&launch.daemon)?;
     let mut files = Files::new(&runtime);
-    let stack = wrap(launch.recipe.build(&mut files)?)?;
+    let mut stack = wrap(launch.recipe.build(&mut files)?)?;
     let Geometry { block, chunk } = stack.geometry();
     // A mirror's regions are far too large for a guest to take as its unit of writing.
     let cluster = chunk.filter(|_| launch.recipe.format.is_qcow2());
@@ -116,15 +116,13 @@ fn start(
         boundary: cluster.filter(|cluster| (block.into()..=2 << 20).contains(cluster)).unwrap_or(0)
             as u32,
         max_transfer: SLOT_BYTES as u32,
-        deallocates: false,
+        deallocates: launch.recipe.writable && stack.can_discard(),
         ..Shape::new(stack.size())
     };
     shape.check().map_err(|why| refused(format!("the disk cannot be served: {why}")))?;
-    if launch
-        .shape
-        .is_some_and(|old| (old.bytes, old.block_size) != (shape.bytes, shape.block_size))
+    if launch.shape.is_some_and(|old| old.bytes > shape.bytes || old.block_size != shape.block_size)
     {
-        return Err(refused("the disk's size has changed while it is served"));
+        return Err(refused("the disk has shrunk, or changed its block size, while it is served"));
     }
     let files: Vec<_> = files.opened.iter().map(|file| crate::store::window(file)).collect();
     let routable = files.iter().map(Option::is_some).collect();

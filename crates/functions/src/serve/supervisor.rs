@@ -12,6 +12,9 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use byway::Runtime;
@@ -25,6 +28,7 @@ use super::process::{Launch, Report};
 use super::{Classifier, confine};
 use crate::DiskOptions;
 use crate::disk::claim::Claim;
+use crate::disk::lending::{Lender, Terms};
 use crate::disk::recipe::{Recipe, locate};
 
 /// How long a function may take to open its disk, and to flush and end.
@@ -49,7 +53,11 @@ pub struct Supervisor {
     watcher: Runtime,
     launch: Launch,
     program: Command,
-    claim: Option<Claim>,
+    /// The function has none of the locks, since they must stand while there is no function.
+    claim: Claim,
+    lender: Option<Lender>,
+    /// The size that hosts are to be told.
+    bytes: Arc<AtomicU64>,
     process: Option<Process>,
     restarts: u32,
 }
@@ -69,8 +77,9 @@ impl Supervisor {
         }
         let (runtime, disk) = (Runtime::connect(daemon)?, locate(disk)?);
         let recipe = Recipe::new(&runtime, &disk, options)?;
-        let claim = recipe.claim()?;
-        claim.iter().try_for_each(Claim::listen)?;
+        let watcher = Runtime::connect(daemon)?;
+        let claim = recipe.claim(&watcher)?;
+        let lender = recipe.writable.then(|| Lender::new(&disk)).transpose()?;
         let mut token = [0; 16];
         rustix::rand::getrandom(&mut token, rustix::rand::GetRandomFlags::empty())?;
         let launch = Launch {
@@ -82,10 +91,12 @@ impl Supervisor {
         };
         let mut supervisor = Self {
             runtime,
-            watcher: Runtime::connect(daemon)?,
+            watcher,
             launch,
             program,
             claim,
+            lender,
+            bytes: Arc::default(),
             process: None,
             restarts: 0,
         };
@@ -99,12 +110,14 @@ impl Supervisor {
     }
 
     /// What gives the disk to a host, for [`Listener::run`](byway::disk::Listener::run) on another thread.
+    /// The size in `shape` follows the disk's.
     pub fn attacher(&self, shape: Shape) -> impl Fn(&Host<'_>) -> io::Result<()> + Send + use<> {
-        let runtime = self.runtime.clone();
-        move |host| match runtime
-            .as_ref()
-            .call(&Request::Disk { source: Source::Routed, shape }, &host.sockets())
-        {
+        let (runtime, bytes) = (self.runtime.clone(), Arc::clone(&self.bytes));
+        let request = move || Request::Disk {
+            source: Source::Routed,
+            shape: shape.resized(bytes.load(Relaxed)),
+        };
+        move |host| match runtime.as_ref().call(&request(), &host.sockets()) {
             // The daemon is down, has not been told of the disk yet, or still has the last host's commands.
             Err(error) if !matches!(error.kind(), ResourceBusy | InvalidInput | QuotaExceeded) => {
                 Err(NotConnected.into())
@@ -119,15 +132,20 @@ impl Supervisor {
     }
 
     /// Restarts the function and lends out the disk as needed, until `event` is readable. While the
-    /// daemon is down, it waits. It fails if the function cannot be kept running.
-    pub fn run_until(&mut self, event: BorrowedFd<'_>) -> io::Result<()> {
+    /// daemon is down, it waits. It fails if the function cannot be kept running. It calls `grown`
+    /// when the disk has grown.
+    pub fn run_until(&mut self, event: BorrowedFd<'_>, grown: impl Fn()) -> io::Result<()> {
         loop {
             if self.process.is_none() && self.is_routed() {
+                let before = self.shape().bytes;
                 self.revive()?;
+                if self.shape().bytes != before {
+                    grown();
+                }
             }
             let retry = self.process.is_none().then_some(&RETRY);
             let function = self.process.as_ref().map_or(event, |process| process.socket.as_fd());
-            let borrowers = self.claim.as_ref().map_or(event, Claim::as_fd);
+            let borrowers = self.lender.as_ref().map_or(event, Lender::as_fd);
             let mut fds =
                 [event, function, borrowers].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             rustix::io::retry_on_intr(|| poll(&mut fds, retry))?;
@@ -143,10 +161,12 @@ impl Supervisor {
                     "the disk's function has ended ({how}); requests wait for a new one"
                 );
             } else if wanted
-                && let Some(Ok(Some(borrower))) = self.claim.as_ref().map(Claim::accept)
+                && let Some(mut borrower) = self.lender.as_ref().and_then(Lender::accept)
             {
                 self.stop()?;
-                borrower.lend();
+                borrower.lend(Terms::Change);
+                // If this fails, so does the next function's start, which says why.
+                _ = self.renew_claim();
             }
         }
     }
@@ -202,7 +222,12 @@ impl Supervisor {
         })
     }
 
+    fn renew_claim(&mut self) -> io::Result<()> {
+        self.launch.recipe.renew(&self.watcher, &mut self.claim)
+    }
+
     fn spawn(&mut self) -> io::Result<()> {
+        self.renew_claim()?;
         let (socket, theirs) = UnixStream::pair()?;
         // In a group of its own it misses the terminal's signals, and is stopped in good order.
         let child = self.program.stdin(OwnedFd::from(theirs)).process_group(0).spawn();
@@ -215,11 +240,12 @@ impl Supervisor {
             &self.process.insert(Process { child, socket, started: Instant::now() }).socket;
         let report = socket.set_read_timeout(Some(PATIENCE)).and_then(|()| {
             socket.set_write_timeout(Some(PATIENCE))?;
-            self.launch.send(socket, self.claim.as_ref().map(Claim::as_fd))?;
+            self.launch.send(socket, self.lender.as_ref().map(Lender::as_fd))?;
             control::receive::<Report>(socket, 1 << 20)
         });
         if let Ok((Ok(shape), _)) = report {
-            self.launch.shape.get_or_insert(shape);
+            self.launch.shape.get_or_insert(shape).bytes = shape.bytes;
+            self.bytes.store(shape.bytes, Relaxed);
             return Ok(());
         }
         let how = self.stop()?;

@@ -150,6 +150,10 @@ impl Worker {
         let mut transfers = Vec::new();
         for _ in 0..count {
             let notice = self.queues.notices.pop();
+            if notice.op == op::DISCARD {
+                self.discard(notice);
+                continue;
+            }
             match self.serve(notice).transpose() {
                 Some(result) => self.conclude(notice, result),
                 None => transfers.push(notice),
@@ -242,6 +246,29 @@ impl Worker {
             }
             _ => Ok(None),
         }
+    }
+
+    /// Discards the ranges of a Dataset Management command, or none if any lies outside the disk.
+    fn discard(&mut self, notice: Notice) {
+        let (list, block) = (self.queues.slot(notice.slot, notice.len as usize), notice.offset);
+        // Each has 16 bytes: attributes, a count of blocks, and the first block.
+        let range = |at| {
+            [list.read(at + 8), list.read::<u32>(at + 4).into()]
+                .map(|n: u64| n.saturating_mul(block))
+        };
+        let ranges: Vec<_> =
+            (0..list.len()).step_by(16).map(range).filter(|[_, len]| *len > 0).collect();
+        if ranges.iter().any(|&[offset, len]| check_range(self.stack.size(), offset, len).is_err())
+        {
+            let (slot, status) = (notice.slot.into(), Status::LBA_OUT_OF_RANGE.0.into());
+            return self.held.push(Response { answer: Answer::default(), slot, status });
+        }
+        let discarded = ranges.into_iter().try_for_each(|[at, len]| self.stack.discard(at, len));
+        self.uncommitted = true;
+        self.withdraw();
+        let durable =
+            discarded.and_then(|()| if notice.fua == 0 { Ok(()) } else { self.stack.flush() });
+        self.conclude(notice, durable.map(|()| Answer::default()));
     }
 
     fn transfer(&mut self, notices: &[Notice]) {

@@ -28,7 +28,7 @@ tests![
 pub fn assert_qemu_reads(folder: &Folder, image: &str, expected: &[u8]) {
     folder.put("wanted", expected);
     folder.sh(&format!(
-        "qemu-img check -f qcow2 '{image}'; qemu-img compare -f qcow2 -F raw '{image}' wanted"
+        "qemu-img check -U -f qcow2 '{image}'; qemu-img compare -U -f qcow2 -F raw '{image}' wanted"
     ));
 }
 
@@ -194,7 +194,7 @@ fn built_in_luks_goes_both_ways_with_qemu() {
     let (folder, runtime) = (Folder::with(&["qemu-img", "qemu-io"]), Runtime::local());
     let assert_qemu_reads = |more: &str, model: &[u8]| {
         folder.sh(&format!(
-            "qemu-img check {ENCRYPTED}{more}; qemu-img convert {ENCRYPTED}{more} -O raw flat"
+            "qemu-img check -U {ENCRYPTED}{more}; qemu-img convert -U {ENCRYPTED}{more} -O raw flat"
         ));
         assert!(folder.get("flat") == model);
         assert!(

@@ -174,7 +174,9 @@ impl AttachedFunction {
             routed.slot = Some(slot);
         }
         // The function always gets the guest's data, not what an earlier step made of it.
-        if let (op::WRITE, true, Some(slot)) = (op, fresh || verdict & FUNCTION != 0, routed.slot) {
+        if let (op::WRITE | op::DISCARD, true, Some(slot)) =
+            (op, fresh || verdict & FUNCTION != 0, routed.slot)
+        {
             let buffer = self.queues.slot(slot, len as usize);
             let copy = |mut data: DataPointer<'_>| {
                 data.visit(buffer.len(), |done, part| {

@@ -91,7 +91,7 @@ impl AttachedFunction {
     /// The classifier's first view of a command.
     #[inline]
     fn describe(&self, client: &Client, command: &Command) -> Result<Context, Failure> {
-        let Request { op, offset, len, fua, .. } = Request::decode(command, client)?;
+        let Request { op, mut offset, len, fua, .. } = Request::decode(command, client)?;
         let op = match op {
             Op::Read | Op::Write if len > SLOT_BYTES as u64 => {
                 return Err(Status::INVALID_FIELD.into());
@@ -99,7 +99,11 @@ impl AttachedFunction {
             Op::Read => op::READ,
             Op::Sync { .. } => op::FLUSH,
             Op::Write => op::WRITE,
-            Op::WriteZeroes => op::WRITE_ZEROES,
+            Op::WriteZeroes | Op::Allocate { .. } => op::WRITE_ZEROES,
+            Op::Deallocate => {
+                offset = 1 << client.namespaces.block_shift();
+                op::DISCARD
+            }
             _ => return Err(Status::INVALID_OPCODE.into()),
         };
         let (to, chunk_shift) =

@@ -97,6 +97,8 @@ pub fn run(args: &super::Args, options: DiskOptions) -> Result<()> {
     let shape = Shape {
         block_size,
         boundary: if theirs.boundary < block_size { 0 } else { theirs.boundary },
+        // A classifier of the user's own knows nothing of discards.
+        deallocates: theirs.deallocates && !args.no_discard && classifier.is_none(),
         map_doorbells: args.map_doorbells,
         id: lasting_identity(&args.file.canonicalize()?)?,
         ..theirs
@@ -110,15 +112,16 @@ pub fn run(args: &super::Args, options: DiskOptions) -> Result<()> {
         signal_hook::low_level::pipe::register(SIGHUP, wake.try_clone()?)?;
     }
     let (attach, (stop, stopper)) = (supervisor.attacher(shape), super::stop_on(stops)?);
+    let listener = args.bind(shape)?;
     std::thread::scope(|scope| {
         let listening = scope.spawn(|| {
-            let result = args.listen(shape, &stop, attach);
+            let result = super::serve(&listener, &stop, attach);
             _ = wake.shutdown(std::net::Shutdown::Write);
             result
         });
         let mut supervise = || -> Result<()> {
             loop {
-                supervisor.run_until(event.as_fd())?;
+                supervisor.run_until(event.as_fd(), || listener.reattach())?;
                 if event.read(&mut [0; 64])? == 0 {
                     return Ok(());
                 } else if let Some(path) = classifier {

@@ -8,7 +8,6 @@ use byway_nvme::disk::{BAR_BYTES, RESUME, STATE_BYTES, Shape, Source};
 use byway_nvme::memory::SharedMemory;
 use byway_nvme::spec::{Command, PAGE, Status, admin, feature, nvm};
 use byway_nvme::{control, registers};
-use rustix::process::Signal;
 
 use super::*;
 use crate::support::host::{Host, await_interrupt};
@@ -143,7 +142,7 @@ fn a_new_host_waits_for_the_daemon() -> Result<()> {
     super::command::await_direct_disk(&served.rig)?;
     served.rig.directly(|| same(&host.read(&mut pair, 0, 8192)?, &served.model[..8192]))?;
     // Nor does a host that is waiting keep the command from stopping.
-    served.rig.daemon.signal(Signal::KILL)?;
+    served.rig.daemon.kill()?;
     ensure!(served.disk.stop()?.success() && host.state().is_err());
     Ok(())
 }

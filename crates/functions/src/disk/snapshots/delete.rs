@@ -37,7 +37,7 @@ pub fn delete(
     progress: &mut dyn FnMut(u64, u64),
 ) -> io::Result<()> {
     let disk = Subject::new(disk.as_ref())?;
-    let _claim = Claim::take(&disk.path)?;
+    let _claim = Claim::take(runtime, &disk.path)?;
     let _lock = users::lock(&disk.path)?;
     let snapshot = disk.existing(name)?;
     disk.chain(runtime)?;

@@ -17,8 +17,9 @@ use rustix::fs::{CWD, RenameFlags};
 
 use super::adapters::Bytes;
 use super::backing::{self, Chain, MAX_CHAIN};
-use super::claim::Claim;
+use super::claim::{Claim, Use};
 use super::files::{ChainAccess, Files};
+use super::lending::Terms;
 use super::paths::{
     Draft, Made, about, beside, file_name, folder, reached_path, real_path, sync_folder,
 };
@@ -112,7 +113,7 @@ impl Subject {
 /// Freezes the disk's present contents as the snapshot `name`. The disk may be being served.
 pub fn create(disk: impl AsRef<Path>, name: &str) -> io::Result<()> {
     let disk = Subject::new(disk.as_ref())?;
-    let _claim = Claim::borrow(&disk.path)?;
+    let _claim = Claim::borrow(&Runtime::local(), &disk.path, Terms::Change)?;
     freeze(&disk, name)
 }
 
@@ -146,7 +147,7 @@ pub fn list(runtime: &Runtime, disk: impl AsRef<Path>) -> io::Result<Vec<Snapsho
 /// Every snapshot stays, later ones too.
 pub fn revert(disk: impl AsRef<Path>, name: &str) -> io::Result<()> {
     let (disk, runtime) = (Subject::new(disk.as_ref())?, Runtime::local());
-    let _claim = Claim::take(&disk.path)?;
+    let _claim = Claim::take(&runtime, &disk.path)?;
     let snapshot = disk.existing(name)?;
     Files::new(&runtime).open(&disk.path, true)?;
     open_alone(&snapshot, false)?;
@@ -196,9 +197,10 @@ pub fn merge_with(
     progress: &mut dyn FnMut(u64, u64),
 ) -> io::Result<Vec<PathBuf>> {
     let disk = Subject::new(disk.as_ref())?;
-    let _claim = Claim::take(&disk.path)?;
+    let mut claim = Claim::take(runtime, &disk.path)?;
     let chain = Chain::read(runtime, &disk.reached, options.backing_format)?;
     check_stays_encrypted(&chain)?;
+    claim.cover(runtime, (&disk.path, Use::Write), Some(&chain))?;
     let mut files = Files::with(runtime, ChainAccess::unlock(runtime, &chain, options)?);
     let mut image = files.qcow2(&disk.reached, true)?;
     image.merge(progress)?;

@@ -7,7 +7,7 @@ use byway_benches::guest::Guest;
 use byway_nvme::spec::nvm;
 use rustix::process::{Signal, kill_process};
 
-use super::{DEAD, LEN, await_closed, make_holes};
+use super::{DEAD, LEN, make_holes};
 use crate::functions::served::Server;
 use crate::support::*;
 
@@ -110,7 +110,9 @@ fn a_functions_writes_spare_an_outsiders_data() -> Result<()> {
             std::thread::yield_now();
         }
         overwrite(&path, seed)?;
-        await_closed(&rig)?;
+        eventually("the daemon has closed the function's files", || {
+            Ok(rig.rt.status()?.clients.iter().all(|it| it.pid != function.as_raw_pid() as u32))
+        })?;
         same(&stored(&path)?, &bytes(seed, LEN))?;
         server.signal(Signal::KILL)?;
         drop(guest);
