@@ -17,7 +17,7 @@ use rustix::io::Errno;
 
 use crate::admission::{Fill, RecentMisses};
 use crate::file::FileCache;
-use crate::layout::{BYTES_PER_WORD_BYTE, CHUNK, Capacity};
+use crate::layout::{BYTES_AT, BYTES_PER_WORD_BYTE, CHUNK, capacity_for};
 use crate::liveness;
 use crate::store::{Memory, Store};
 
@@ -30,11 +30,10 @@ const GRACE: Duration = Duration::from_secs(1);
 const PRESSURE_CHECK: Duration = Duration::from_millis(100);
 /// Chunks that were read ahead, and that their readers may not have reached.
 const READAHEAD_KEPT: usize = 8;
-/// The daemon's addresses that one tenant's caches may take, and that all may. Each counts for at
-/// least `MIN_ADDRESSES`, which bounds their number.
+/// The daemon's addresses that one tenant's caches may take, and that all may. Each takes over
+/// 1 GiB, so this bounds their number too.
 const TENANT_ADDRESSES: u64 = 8 << 40;
 const ALL_ADDRESSES: u64 = 32 << 40;
-const MIN_ADDRESSES: u64 = 2 << 30;
 /// The capacity that lets a small file grow, for as long as addresses are plentiful.
 const AMPLE_CAPACITY: u64 = 16 << 30;
 
@@ -255,14 +254,14 @@ impl Cache {
         &self,
         (tenant, weight): (String, u16),
         size: u64,
-    ) -> io::Result<(Charge, Capacity)> {
+    ) -> io::Result<(Charge, u64)> {
         let mut accounts = self.accounts.lock();
         let (own_addresses, own_words) =
             accounts.by_tenant.get(&tenant).map_or((0, 0), |it| (it.addresses, it.word_bytes));
         let ample = if own_addresses < TENANT_ADDRESSES / 2 { AMPLE_CAPACITY } else { 0 };
-        let capacity = Capacity::at_least(ample.max(size.saturating_mul(2)));
-        let addresses = MIN_ADDRESSES.max(capacity.bytes());
-        let word_bytes = match size / BYTES_PER_WORD_BYTE {
+        let capacity = capacity_for(ample.max(size.saturating_mul(2)));
+        let addresses = BYTES_AT as u64 + capacity;
+        let word_bytes = match size.min(capacity) / BYTES_PER_WORD_BYTE {
             bytes if bytes >= CHUNK / 4 && size <= self.budget => bytes.next_multiple_of(CHUNK),
             bytes => bytes,
         };

@@ -14,7 +14,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::admission::Fill;
 use crate::budget::{Cache, Charge};
-use crate::layout::{self, CHUNK, Capacity, block_shift, bytes_of, runs};
+use crate::layout::{self, BYTES_AT, CHUNK, WORDS_AT, block_shift, bytes_of, runs};
 use crate::protocol::{Content, Words};
 use crate::store::Memory;
 
@@ -50,10 +50,16 @@ pub struct FileCache {
     /// every change.
     pub(crate) resident: AtomicU64,
     pub(crate) chunks: Mutex<BTreeSet<u64>>,
-    capacity: Capacity,
+    capacity: u64,
     memory: Memory,
     fills: Mutex<Fills>,
     schedule: Box<dyn Fn() + Send + Sync>,
+}
+
+/// Where some blocks are in the memory.
+fn memory_of(blocks: &Range<usize>) -> Range<u64> {
+    let Range { start, end } = bytes_of(blocks);
+    BYTES_AT as u64 + start..BYTES_AT as u64 + end
 }
 
 impl std::fmt::Debug for FileCache {
@@ -67,18 +73,18 @@ impl FileCache {
     pub fn new(cache: &Arc<Cache>, setup: Setup) -> io::Result<Arc<Self>> {
         let Setup { size, is_in_memory, tenant, schedule } = setup;
         let (charge, capacity) = cache.admit(tenant, size)?;
-        let memory = cache.store.create(capacity.memory_len());
+        let memory = cache.store.create(BYTES_AT + capacity as usize);
         let memory = memory.inspect_err(|_| cache.release(&charge, 0))?;
         // Words in huge pages spare each hit a miss in the TLB.
         if size <= cache.budget() && charge.word_bytes >= CHUNK {
-            let words = capacity.bytes()..capacity.bytes() + charge.word_bytes;
+            let words = WORDS_AT as u64..WORDS_AT as u64 + charge.word_bytes;
             let _ = SharedMemory::collapse(&memory.writable, words);
         }
         Ok(Arc::new(Self {
             cache: Arc::clone(cache),
             charge,
             is_in_memory,
-            misses: (0..capacity.bytes() / CHUNK).map(|_| AtomicU16::new(0)).collect(),
+            misses: (0..capacity / CHUNK).map(|_| AtomicU16::new(0)).collect(),
             resident: AtomicU64::new(0),
             chunks: Mutex::default(),
             capacity,
@@ -91,24 +97,24 @@ impl FileCache {
     /// The capacity and the first two descriptors for [`Reader::map`](crate::Reader::map).
     pub fn share(&self) -> io::Result<(u64, [OwnedFd; 2])> {
         let fds = [self.memory.read_only.try_clone()?, self.cache.daemon.read_only.try_clone()?];
-        Ok((self.capacity.bytes(), fds))
+        Ok((self.capacity, fds))
     }
 
     #[inline]
     pub(crate) fn words(&self) -> Words<'_> {
-        self.capacity.words(self.memory.mapping.view(), self.cache.daemon.mapping.view().word(0))
+        layout::words(self.memory.mapping.view(), self.cache.daemon.mapping.view().word(0))
     }
 
     /// The file's size, as far as the cache has room.
     #[inline]
     pub(crate) fn size(&self) -> u64 {
-        self.words().size().min(self.capacity.bytes())
+        self.words().size()
     }
 
     /// The blocks that hold any of `bytes`.
     #[inline]
     pub(crate) fn blocks(&self, bytes: &Range<u64>) -> Range<usize> {
-        let end = bytes.end.min(self.capacity.bytes()).div_ceil(1 << block_shift());
+        let end = bytes.end.min(self.capacity).div_ceil(1 << block_shift());
         (bytes.start >> block_shift()).min(end) as usize..end as usize
     }
 
@@ -119,7 +125,7 @@ impl FileCache {
 
     /// Lets readers hit the first `size` bytes. With `is_exact`, they may take that for the file's end.
     pub fn set_size(&self, size: u64, is_exact: bool) {
-        self.words().set_size(size, is_exact);
+        self.words().set_size(size.min(self.capacity), is_exact && size <= self.capacity);
     }
 
     /// Makes every read miss. Whatever changes meanwhile must be invalidated before the next `set_size`.
@@ -157,7 +163,8 @@ impl FileCache {
         let blocks = self.blocks(&(bytes.start.next_multiple_of(block)..end));
         for run in runs(blocks, |block| words.start_fill(block)) {
             let Range { start, end } = bytes_of(&run);
-            let to = self.memory.mapping.view().slice(start as usize, (end - start) as usize);
+            let to =
+                self.memory.mapping.view().slice(BYTES_AT + start as usize, (end - start) as usize);
             let was_read = read(start, to);
             run.for_each(|block| words.end_fill(block, was_read));
         }
@@ -196,21 +203,20 @@ impl FileCache {
     /// Whether the block at `offset` is resident, by a quicker look than at its word.
     #[inline]
     pub(crate) fn has_block(&self, offset: u64) -> bool {
-        self.capacity.has_block(self.memory.mapping.view(), offset)
+        layout::has_block(self.memory.mapping.view(), offset)
     }
 
     fn set_bit(&self, block: usize, is_set: bool) {
         let offset = (block as u64) << block_shift();
-        if let Some((word, bit)) = self.capacity.bit(self.memory.mapping.view(), offset) {
-            word.store(word.load(Relaxed) & !bit | if is_set { bit } else { 0 }, Relaxed);
-        }
+        let (word, bit) = layout::bit(self.memory.mapping.view(), offset);
+        word.store(word.load(Relaxed) & !bit | if is_set { bit } else { 0 }, Relaxed);
     }
 
     /// Makes blocks resident, and returns the bytes that it has added.
     fn populate(&self, blocks: Range<usize>) -> u64 {
         let (words, fd, mut added) = (self.words(), &self.memory.writable, 0);
         for run in runs(blocks, |block| words.content(block) == Content::Absent) {
-            let (bytes, mode) = (bytes_of(&run), FallocateFlags::KEEP_SIZE);
+            let (bytes, mode) = (memory_of(&run), FallocateFlags::KEEP_SIZE);
             let len = bytes.end - bytes.start;
             if (len == CHUNK && SharedMemory::collapse(fd, bytes.clone()).is_ok())
                 || fallocate(fd, mode, bytes.start, len).is_ok()
@@ -244,7 +250,7 @@ impl FileCache {
             // Absent blocks join the runs, so that one call frees many scattered pages.
             is_evicted || words.content(block) == Content::Absent
         };
-        runs(blocks.clone(), goes).for_each(|run| self.free(bytes_of(&run)));
+        runs(blocks.clone(), goes).for_each(|run| self.free(memory_of(&run)));
         (freed, blocks.into_iter().any(|block| words.content(block) != Content::Absent))
     }
 
@@ -257,6 +263,6 @@ impl FileCache {
     pub fn close(&self) {
         self.withdraw();
         self.cache.forget(self);
-        self.free(0..(self.capacity.memory_len() as u64).next_multiple_of(CHUNK));
+        self.free(0..BYTES_AT as u64 + self.capacity);
     }
 }

@@ -1,13 +1,14 @@
-//! Where things are in a file's cache: its bytes, a word for each block, a bit for each block, and the
-//! file's word. A block's bit says that it is resident. That is only a hint, but the bits stay in a
-//! CPU's cache where the words do not, so most misses are found out quickly.
+//! Where things are in a file's cache: the file's word, a bit for each block, a word for each block,
+//! and the bytes. Each part starts at a fixed offset, and the memory is sparse.
 //!
-//! The memory is sparse. A block is a page of the host, since that is what can be freed.
+//! A block is a page of the host, since that is what can be freed. Its bit says that it is resident.
+//! That is only a hint, but the bits stay in a CPU's cache where the words do not, so most misses are
+//! found out quickly.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use byway_nvme::memory::{HUGE_PAGE, View};
+use byway_nvme::memory::{HUGE_PAGE, LINE, View};
 
 use crate::protocol::Words;
 use crate::sync::{AtomicU32, AtomicU64};
@@ -16,61 +17,37 @@ use crate::sync::{AtomicU32, AtomicU64};
 pub const CHUNK: u64 = HUGE_PAGE as u64;
 /// The bytes of a file for each byte of its blocks' words, at most.
 pub const BYTES_PER_WORD_BYTE: u64 = 512;
+/// The most of a file that a cache has room for.
+pub const MAX_CAPACITY: u64 = 512 << 30;
 
-/// How many of a file's bytes its cache has room for: a power of two.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Capacity {
-    pub shift: u32,
+const BITS_AT: usize = LINE;
+pub const WORDS_AT: usize = 32 << 20;
+pub const BYTES_AT: usize = WORDS_AT + (MAX_CAPACITY / BYTES_PER_WORD_BYTE) as usize;
+
+/// The least capacity that holds `bytes`: a power of two.
+pub fn capacity_for(bytes: u64) -> u64 {
+    bytes.clamp(CHUNK, MAX_CAPACITY).next_power_of_two()
 }
 
-impl Capacity {
-    /// The least that holds `bytes`, up to 16 TiB.
-    pub fn at_least(bytes: u64) -> Self {
-        Self::from_shift(bytes.min(1 << 63).next_power_of_two().trailing_zeros())
-    }
+/// The words in `memory`, which starts as a cache's does.
+#[inline(always)]
+pub fn words<'a>(memory: View<'a>, daemon: &'a AtomicU32) -> Words<'a> {
+    let blocks = memory.slice(WORDS_AT, BYTES_AT - WORDS_AT).double_words();
+    Words { daemon, file: memory.double_word(0), blocks, block_shift: block_shift() }
+}
 
-    #[inline(always)]
-    pub fn from_shift(shift: u32) -> Self {
-        Self { shift: shift.clamp(CHUNK.trailing_zeros(), 44) }
-    }
+/// The word that has the bit of the block at `offset`, and the bit.
+#[inline(always)]
+pub fn bit(memory: View<'_>, offset: u64) -> (&AtomicU64, u64) {
+    let block = (offset % MAX_CAPACITY) as usize >> block_shift();
+    (memory.double_word(BITS_AT + block / 64 * 8), 1 << (block % 64))
+}
 
-    #[inline(always)]
-    pub fn bytes(self) -> u64 {
-        1 << self.shift
-    }
-
-    /// Where the blocks' bits start, and where the file's word is.
-    #[inline(always)]
-    fn offsets(self) -> (usize, usize) {
-        let (bytes, blocks) = (self.bytes() as usize, self.bytes() as usize >> block_shift());
-        (bytes + 8 * blocks, bytes + 8 * blocks + blocks.div_ceil(64) * 8)
-    }
-
-    /// The length of the memory.
-    #[inline(always)]
-    pub fn memory_len(self) -> usize {
-        self.offsets().1 + size_of::<u64>()
-    }
-
-    #[inline(always)]
-    pub fn words<'a>(self, memory: View<'a>, daemon: &'a AtomicU32) -> Words<'a> {
-        let (all, block_shift) = (memory.double_words(), block_shift());
-        let blocks = &all[self.bytes() as usize / 8..self.offsets().0 / 8];
-        Words { daemon, file: &all[self.offsets().1 / 8], blocks, block_shift }
-    }
-
-    /// The word that has the bit of the block at `offset`, and the bit.
-    #[inline(always)]
-    pub fn bit(self, memory: View<'_>, offset: u64) -> Option<(&AtomicU64, u64)> {
-        let block = (offset < self.bytes()).then_some(offset as usize >> block_shift())?;
-        Some((memory.double_words().get(self.offsets().0 / 8 + block / 64)?, 1 << (block % 64)))
-    }
-
-    /// Whether the block at `offset` is likely to be resident.
-    #[inline(always)]
-    pub fn has_block(self, memory: View<'_>, offset: u64) -> bool {
-        self.bit(memory, offset).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
-    }
+/// Whether the block at `offset` is likely to be resident.
+#[inline(always)]
+pub fn has_block(memory: View<'_>, offset: u64) -> bool {
+    let (word, bit) = bit(memory, offset);
+    word.load(Relaxed) & bit != 0
 }
 
 #[inline(always)]

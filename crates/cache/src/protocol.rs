@@ -55,51 +55,63 @@ pub struct Words<'a> {
     pub block_shift: u32,
 }
 
-/// The sum of the words, and whether all are valid. Words only rise, so an equal sum means equal words.
-/// Only relaxed loads may be made on read-only memory.
-#[inline(always)]
-fn look(words: &[AtomicU64]) -> (u64, bool) {
-    if let [word] = words {
-        let word = word.load(Relaxed);
-        return (word, word & VALID != 0);
-    }
-    let loads = words.iter().map(|word| word.load(Relaxed));
-    let (sum, common) =
-        loads.fold((0_u64, VALID), |(sum, all), it| (sum.wrapping_add(it), all & it));
-    (sum, common != 0)
-}
-
-/// The reader's side.
-impl<'a> Words<'a> {
-    /// The file's word, and the length and the blocks of a read, if the size allows a hit.
-    #[inline(always)]
-    fn locate(&self, offset: u64, len: usize) -> Option<(u64, usize, &'a [AtomicU64])> {
-        let file = self.file.load(Relaxed);
-        let left = (file >> 1).saturating_sub(offset);
-        let len =
-            if len as u64 <= left { len } else { (file & IS_EXACT != 0).then_some(left)? as usize };
-        let Some(last) = len.checked_sub(1) else { return Some((file, 0, &[])) };
-        let (first, last) =
-            (offset >> self.block_shift, (offset + last as u64) >> self.block_shift);
-        Some((file, len, self.blocks.get(first as usize..last as usize + 1)?))
-    }
-
+/// The reader's side. Only relaxed loads may be made on read-only memory.
+impl Words<'_> {
     /// Reads as `pread` does. `copy` is given the length, and its bytes count only if that is returned.
+    /// They lie within a size that the daemon has set.
     #[inline(always)]
     pub fn read(&self, offset: u64, len: usize, copy: impl FnOnce(usize)) -> Option<usize> {
-        let (file, len, blocks) = self.locate(offset, len)?;
-        let before @ (_, true) = look(blocks) else { return None };
+        let file = self.file.load(Relaxed);
+        let left = (file >> 1).saturating_sub(offset);
+        if len as u64 > left && file & IS_EXACT == 0 {
+            return None;
+        }
+        let len = left.min(len as u64);
+        let first = (offset >> self.block_shift) as usize;
+        let end = (offset + len).div_ceil(1 << self.block_shift) as usize;
+        let blocks = if len == 0 { &[] } else { self.blocks.get(first..end)? };
+        // Words only rise, so an equal sum means equal words.
+        let add = |sum: u64, block: &AtomicU64| Some(sum.wrapping_add(if_valid(block)?));
+        self.validate(file, || blocks.iter().try_fold(0, add), || copy(len as usize))?;
+        Some(len as usize)
+    }
+
+    /// The same in fewer instructions, for a read that is whole and in one block. Any other is a miss.
+    #[inline(always)]
+    pub fn read_in_block(&self, offset: u64, len: usize, copy: impl FnOnce()) -> Option<()> {
+        let (file, end) = (self.file.load(Relaxed), offset.checked_add(len as u64)?);
+        if end > file >> 1 || (offset ^ end.wrapping_sub(1)) >> self.block_shift != 0 {
+            return None;
+        }
+        let block = self.blocks.get((offset >> self.block_shift) as usize)?;
+        self.validate(file, || if_valid(block), copy)
+    }
+
+    #[inline(always)]
+    fn validate(
+        &self,
+        file: u64,
+        look: impl Fn() -> Option<u64>,
+        copy: impl FnOnce(),
+    ) -> Option<()> {
+        let before = look()?;
         // Pairs with the release in `end_fill`: the copy sees that fill's bytes.
         fence(Acquire);
-        copy(len);
+        copy();
         // The read takes effect here, between the two looks.
-        let stands =
-            self.file.load(Relaxed) == file && self.daemon.load(Relaxed) & FUTEX_TID_MASK != 0;
+        if self.file.load(Relaxed) != file || self.daemon.load(Relaxed) & FUTEX_TID_MASK == 0 {
+            return None;
+        }
         // Pairs with the fence in `start_fill` and the store in `set_size`: if the copy saw a later
         // fill's bytes, or the file's word is a later lease's, the blocks' words have changed.
         fence(Acquire);
-        (stands && look(blocks) == before).then_some(len)
+        (look()? == before).then_some(())
     }
+}
+
+#[inline(always)]
+fn if_valid(block: &AtomicU64) -> Option<u64> {
+    Some(block.load(Relaxed)).filter(|word| word & VALID != 0)
 }
 
 /// The daemon's side. Blocks are named by their index.

@@ -19,7 +19,8 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
-use crate::layout::{Capacity, block_shift};
+use crate::layout::{self, BYTES_AT, WORDS_AT, block_shift, capacity_for};
+use crate::protocol::Words;
 
 /// Where the daemon's word and the session's count of hits lie, before the cache.
 const DAEMON_BEFORE: usize = 128 << 10;
@@ -37,8 +38,8 @@ struct Region(u64);
 impl Region {
     const SHIFT_BITS: u32 = 6;
 
-    fn new(base: usize, capacity: Capacity, generation: u64) -> Self {
-        let low = (generation << Self::SHIFT_BITS | u64::from(capacity.shift)) % HUGE_PAGE as u64;
+    fn new(base: usize, capacity: u64, generation: u64) -> Self {
+        let low = (generation << Self::SHIFT_BITS | u64::from(capacity.ilog2())) % HUGE_PAGE as u64;
         Self(base as u64 | low)
     }
 
@@ -53,8 +54,8 @@ impl Region {
     }
 
     #[inline(always)]
-    fn capacity(self) -> Capacity {
-        Capacity::from_shift(self.0 as u32 % (1 << Self::SHIFT_BITS))
+    fn capacity(self) -> u64 {
+        1 << (self.0 % (1 << Self::SHIFT_BITS))
     }
 
     #[inline(always)]
@@ -62,17 +63,18 @@ impl Region {
         with_exposed_provenance_mut(self.base() - before)
     }
 
-    /// The length of all its addresses, from [`DAEMON_BEFORE`].
+    /// The length of its cache's memory.
+    #[inline(always)]
     fn len(self) -> usize {
-        DAEMON_BEFORE + self.capacity().memory_len()
+        BYTES_AT + self.capacity() as usize
     }
 
     /// Reserves addresses, all of which read as zeros.
-    fn reserve(capacity: Capacity) -> io::Result<Self> {
-        if RESERVED.load(Relaxed) + capacity.bytes() > MAX_RESERVED {
+    fn reserve(capacity: u64) -> io::Result<Self> {
+        let len = DAEMON_BEFORE + BYTES_AT + capacity as usize;
+        if RESERVED.load(Relaxed) + len as u64 > MAX_RESERVED {
             return Err(Errno::NOMEM.into());
         }
-        let len = (DAEMON_BEFORE + capacity.memory_len()).next_multiple_of(HITS_BEFORE);
         // SAFETY: the kernel picks the addresses, and those that are unmapped again are never used.
         unsafe {
             let (flags, room) = (MapFlags::PRIVATE, len + HUGE_PAGE);
@@ -82,7 +84,7 @@ impl Region {
                 (Self::new(base, capacity, 0), base - DAEMON_BEFORE - start.addr());
             let _ = mm::munmap(start, head);
             let _ = mm::munmap(start.byte_add(head + len), HUGE_PAGE - head);
-            RESERVED.fetch_add(capacity.bytes(), Relaxed);
+            RESERVED.fetch_add(region.len() as u64, Relaxed);
             Ok(region)
         }
     }
@@ -117,7 +119,7 @@ impl Reader {
     /// of this and of [`unmap`](Self::unmap) take turns.
     pub fn map(&self, capacity: u64, [cache, daemon, hits]: &[OwnedFd; 3]) -> io::Result<()> {
         self.unmap();
-        let capacity = Capacity::at_least(capacity);
+        let capacity = capacity_for(capacity);
         let fits =
             |slot: &&AtomicU64| Region::load(slot).is_none_or(|it| it.capacity() >= capacity);
         let slot = self.reserved.iter().find(fits).ok_or(Errno::NOMEM)?;
@@ -127,14 +129,14 @@ impl Reader {
         for (fd, before, len, access) in [
             (daemon, DAEMON_BEFORE, size_of::<u32>(), ProtFlags::READ),
             (hits, HITS_BEFORE, size_of::<u64>(), PROT_READ_WRITE),
-            (cache, 0, capacity.memory_len(), ProtFlags::READ),
+            (cache, 0, region.len(), ProtFlags::READ),
         ] {
             let flags = MapFlags::SHARED | MapFlags::FIXED;
             // SAFETY: the addresses are reserved, and keep the access that a late read may need.
             unsafe { mm::mmap(region.at(before), len, access, flags, fd.as_fd(), 0) }?;
         }
         // SAFETY: the advice changes no contents. A dump would allocate all the sparse memory.
-        unsafe { mm::madvise(region.at(DAEMON_BEFORE), reserved.len(), Advice::LinuxDontDump) }?;
+        unsafe { mm::madvise(region.at(0), reserved.len(), Advice::LinuxDontDump) }?;
         self.current.store(region.0, Release);
         Ok(())
     }
@@ -143,8 +145,7 @@ impl Reader {
     pub fn unmap(&self) {
         let region = Region(self.current.swap(0, SeqCst));
         if region.0 != 0 {
-            let (len, flags) =
-                (region.capacity().memory_len(), MapFlags::PRIVATE | MapFlags::FIXED);
+            let (len, flags) = (region.len(), MapFlags::PRIVATE | MapFlags::FIXED);
             // SAFETY: the addresses are reserved, and stay readable.
             let _ = unsafe { mm::mmap_anonymous(region.at(0), len, ProtFlags::READ, flags) };
         }
@@ -156,68 +157,102 @@ impl Reader {
         self.current.load(Relaxed) != 0
     }
 
+    /// `len` bytes at `offset` from a region's cache.
     #[inline(always)]
-    fn view(&self, region: Region, before: usize, len: usize) -> View<'_> {
-        // SAFETY: every caller's range lies in a region that was current, which stays mapped while
-        // `self` lives. Only the count of hits is written, and its page is always writable.
-        unsafe { View::from_raw_parts(region.at(before).cast(), len) }
+    fn view(&self, region: Region, offset: isize, len: usize) -> View<'_> {
+        // SAFETY: a region that was current stays mapped while `self` lives. Each caller's range is a
+        // fixed part of it, or lies within its capacity: the daemon sets no size beyond that. Only
+        // the count of hits is written, and its page is always writable.
+        unsafe { View::from_raw_parts(region.at(0).wrapping_byte_offset(offset).cast(), len) }
     }
 
     #[inline(always)]
-    fn memory(&self) -> Option<(Region, View<'_>)> {
-        let region = Region::load(&self.current)?;
-        Some((region, self.view(region, 0, region.capacity().memory_len())))
+    fn bytes(&self, region: Region, offset: u64, len: usize) -> View<'_> {
+        self.view(region, BYTES_AT as isize + offset as isize, len)
+    }
+
+    #[inline(always)]
+    fn words(&self, region: Region) -> Words<'_> {
+        let daemon = self.view(region, -(DAEMON_BEFORE as isize), size_of::<u32>()).word(0);
+        layout::words(self.view(region, 0, BYTES_AT), daemon)
+    }
+
+    #[inline(always)]
+    fn has_block(&self, region: Region, offset: u64) -> bool {
+        layout::has_block(self.view(region, 0, BYTES_AT), offset)
+    }
+
+    #[inline(always)]
+    fn is_current(&self, region: Region) -> bool {
+        fence(Acquire);
+        self.current.load(Relaxed) == region.0
     }
 
     /// Whether a read at `offset` is likely to hit.
     #[inline(always)]
     pub fn may_hit(&self, offset: u64) -> bool {
-        self.memory().is_some_and(|(region, memory)| region.capacity().has_block(memory, offset))
+        Region::load(&self.current).is_some_and(|region| self.has_block(region, offset))
     }
 
     /// Reads as `pread` does, unless that is a miss. `copy` gets the bytes, and must only copy them:
     /// they count only if a length is returned.
-    #[inline(always)]
+    #[inline]
     pub fn read(&self, offset: u64, len: usize, copy: impl FnOnce(View<'_>)) -> Option<usize> {
-        let (region, memory) = self.memory()?;
-        let daemon = self.view(region, DAEMON_BEFORE, size_of::<u32>()).word(0);
-        let words = region.capacity().words(memory, daemon);
-        if !region.capacity().has_block(memory, offset) && offset < words.size() {
+        let region = Region::load(&self.current)?;
+        let words = self.words(region);
+        if offset < words.size() && !self.has_block(region, offset) {
             return None;
         }
-        let len = words.read(offset, len, |len| {
-            copy(memory.get(offset as usize, len).unwrap_or(View::EMPTY));
-        })?;
-        fence(Acquire);
-        (self.current.load(Relaxed) == region.0).then_some(len)
+        let bytes = |len| if len == 0 { View::EMPTY } else { self.bytes(region, offset, len) };
+        words.read(offset, len, |len| copy(bytes(len))).filter(|_| self.is_current(region))
     }
 
-    /// Asks for the bytes of a range to be brought near, and the word of its first block.
+    /// Fills `buffer` and returns true, if that is a hit in one block. It is so short that a processor
+    /// can start the next read while this one waits for memory.
+    #[inline(always)]
+    pub fn read_in_block(&self, offset: u64, buffer: &mut [u8]) -> bool {
+        let (Some(region), len) = (Region::load(&self.current), buffer.len()) else { return false };
+        let copy = || self.bytes(region, offset, len).copy_to(buffer);
+        self.has_block(region, offset)
+            && self.words(region).read_in_block(offset, len, copy).is_some()
+            && self.is_current(region)
+    }
+
+    /// Asks for the word of the block at `offset` to be brought near.
+    #[inline(always)]
+    pub fn prefetch_word(&self, offset: u64) {
+        if let Some(region) = Region::load(&self.current).filter(|it| offset < it.capacity()) {
+            let at = WORDS_AT + (offset as usize >> block_shift()) * size_of::<u64>();
+            self.view(region, at as isize, 1).prefetch(1);
+        }
+    }
+
+    /// The same for some bytes.
     #[inline(always)]
     pub fn prefetch(&self, offset: u64, len: usize) {
-        if let Some((region, memory)) = self.memory()
-            && let Some(bytes) = memory.get(offset as usize, len)
-        {
-            let word = region.capacity().bytes() as usize + (offset as usize >> block_shift()) * 8;
-            memory.get(word, 1).unwrap_or(View::EMPTY).prefetch(1);
-            bytes.prefetch(len);
+        let end = offset.saturating_add(len as u64);
+        if let Some(region) = Region::load(&self.current).filter(|it| end <= it.capacity()) {
+            self.bytes(region, offset, len).prefetch(len);
         }
     }
 
     /// Counts a hit. Returns true when this thread has had [`HITS_PER_COUNT`](Self::HITS_PER_COUNT)
-    /// more, and only then writes shared memory, for the daemon's status.
+    /// more.
     #[inline(always)]
     pub fn count_hit(&self) -> bool {
         thread_local! {
             static HITS: Cell<u32> = const { Cell::new(0) };
         }
         HITS.set(HITS.get().wrapping_add(1));
-        let is_due = HITS.get().is_multiple_of(Self::HITS_PER_COUNT);
-        if is_due && let Some(region) = Region::load(&self.current) {
-            let hits = self.view(region, HITS_BEFORE, size_of::<u64>()).double_word(0);
+        HITS.get().is_multiple_of(Self::HITS_PER_COUNT)
+    }
+
+    /// Adds those hits to the daemon's status. Nothing else here writes shared memory.
+    pub fn report_hits(&self) {
+        if let Some(region) = Region::load(&self.current) {
+            let hits = self.view(region, -(HITS_BEFORE as isize), size_of::<u64>()).double_word(0);
             hits.fetch_add(Self::HITS_PER_COUNT.into(), Relaxed);
         }
-        is_due
     }
 }
 
@@ -226,8 +261,8 @@ impl Drop for Reader {
     fn drop(&mut self) {
         for region in self.reserved.iter().map_while(Region::load) {
             // SAFETY: every view borrows `self`.
-            let _ = unsafe { mm::munmap(region.at(DAEMON_BEFORE), region.len()) };
-            RESERVED.fetch_sub(region.capacity().bytes(), Relaxed);
+            let _ = unsafe { mm::munmap(region.at(DAEMON_BEFORE), DAEMON_BEFORE + region.len()) };
+            RESERVED.fetch_sub(region.len() as u64, Relaxed);
         }
     }
 }

@@ -58,14 +58,44 @@ impl ReadCache {
         len: usize,
         note_hits: impl FnOnce(u32),
     ) -> Option<usize> {
-        let len = self.reader.read(offset, len, |bytes| match bufs {
-            [buf] => bytes.copy_to(&mut buf[..bytes.len()]),
-            bufs => scatter(bytes, bufs, 0),
-        })?;
+        let len = if matches!(bufs, [_]) && self.reader.read_in_block(offset, &mut bufs[0]) {
+            len
+        } else {
+            self.reader.is_mapped().then(|| self.read_any(offset, bufs, len))??
+        };
+        self.count_hit(note_hits);
+        Some(len)
+    }
+
+    /// The same for a hit in one block, which fills `buffer`. Returns whether it was one.
+    #[inline(always)]
+    pub fn read_in_block(
+        &self,
+        offset: u64,
+        buffer: &mut [u8],
+        note_hits: impl FnOnce(u32),
+    ) -> bool {
+        let is_hit = self.reader.read_in_block(offset, buffer);
+        if is_hit {
+            self.count_hit(note_hits);
+        }
+        is_hit
+    }
+
+    #[inline(never)]
+    fn read_any(&self, offset: u64, bufs: &mut [IoSliceMut<'_>], len: usize) -> Option<usize> {
+        // The kernel refuses a read that would end beyond this.
+        offset.checked_add(len as u64).filter(|end| *end <= i64::MAX as u64)?;
+        self.reader.read(offset, len, |bytes| scatter(bytes, bufs, 0))
+    }
+
+    #[inline(always)]
+    fn count_hit(&self, note_hits: impl FnOnce(u32)) {
         if self.reader.count_hit() {
+            std::hint::cold_path();
+            self.reader.report_hits();
             note_hits(Reader::HITS_PER_COUNT);
         }
-        Some(len)
     }
 
     /// Counts a read that goes to the device. Returns true once, when the cache is to be mapped.

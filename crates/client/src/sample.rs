@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use byway_nvme::control::ServedVolume;
 use byway_route::{Facts, Operation, Sample};
-use rustix::fs::{Advice, OFlags};
+use rustix::fs::{Mode, OFlags, sendfile};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::ReadCache;
@@ -96,11 +96,14 @@ pub fn cached_bytes(file: BorrowedFd<'_>) -> u64 {
     byway_os::page_cache::cached_bytes(file).unwrap_or(u64::MAX)
 }
 
-/// Starts reading a file's first `size` bytes into the page cache.
+/// Reads a file's first `size` bytes into the page cache. A hint would leave them in small folios, which
+/// halve the speed of long reads.
 pub fn refill(file: BorrowedFd<'_>, size: u64) {
-    // The kernel reads no more than a readahead window for one hint, and this is the smallest.
-    const WINDOW: u64 = 128 << 10;
-    for offset in (0..size).step_by(WINDOW as usize) {
-        let _ = rustix::fs::fadvise(file, offset, WINDOW.try_into().ok(), Advice::WillNeed);
-    }
+    let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+    let (Ok(null), mut offset) = (rustix::fs::open("/dev/null", flags, Mode::empty()), 0) else {
+        return;
+    };
+    while offset < size
+        && sendfile(&null, file, Some(&mut offset), 64 << 20).is_ok_and(|len| len > 0)
+    {}
 }

@@ -64,7 +64,9 @@ impl File {
     /// A hit must be whole, and no older than the last write that had completed when it began.
     fn read(&self) -> Option<u32> {
         let (least, mut copy) = (self.written.load(Acquire), [0; 2]);
-        self.words().read(0, 8, |_| copy = self.cached.each_ref().map(|it| it.load(Relaxed)))?;
+        let mut load = || copy = self.cached.each_ref().map(|it| it.load(Relaxed));
+        let words = self.words();
+        words.read_in_block(0, 8, &mut load).or_else(|| words.read(0, 8, |_| load()).map(drop))?;
         assert!(copy[0] == copy[1] && copy[0] >= least, "read {copy:?} after write {least}");
         Some(copy[0])
     }

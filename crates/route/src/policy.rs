@@ -280,7 +280,7 @@ impl Policy {
     pub fn note_direct(&mut self, facts: Facts, cached: u64) {
         self.learn(facts);
         let has_earned = !self.prefers_direct && self.saving >= self.threshold();
-        self.allowance = if has_earned && facts.fits_in_cache { self.price() } else { 0 };
+        self.allowance = if has_earned && facts.fits_in_cache { 2 * self.price() } else { 0 };
         (self.is_direct, self.cached, self.gain, self.possible_misses) = (true, cached, 0, 0);
         self.saving = if self.prefers_direct { FLOOR } else { 0 };
     }

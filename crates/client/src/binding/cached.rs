@@ -19,6 +19,12 @@ impl Binding {
         self.cache.read(offset, bufs, len, |hits| self.note_hits(hits))
     }
 
+    /// Fills `buffer` and returns true, if that is a hit in one block.
+    #[inline(always)]
+    pub fn read_in_block(&self, offset: u64, buffer: &mut [u8]) -> bool {
+        self.cache.read_in_block(offset, buffer, |hits| self.note_hits(hits))
+    }
+
     #[inline(never)]
     fn note_hits(&self, hits: u32) {
         if let Some(mut policy) = self.policy.try_lock() {

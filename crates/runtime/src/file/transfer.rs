@@ -49,28 +49,17 @@ impl File {
         self.write_at_depth(bufs, offset, Some(1))
     }
 
-    #[inline]
+    #[inline(never)]
     pub(crate) fn read_at_depth(
         &self,
-        bufs: &mut [IoSliceMut<'_>],
+        mut bufs: &mut [IoSliceMut<'_>],
         offset: u64,
         depth: Depth,
     ) -> io::Result<usize> {
         let len = length(bufs.iter().map(|buf| buf.len()), offset)?;
-        match self.binding().read_cached(offset, bufs, len) {
-            Some(len) => Ok(len),
-            None => self.read_uncached(bufs, offset, len, depth),
+        if let Some(len) = self.binding().read_cached(offset, bufs, len) {
+            return Ok(len);
         }
-    }
-
-    #[inline(never)]
-    fn read_uncached(
-        &self,
-        mut bufs: &mut [IoSliceMut<'_>],
-        offset: u64,
-        len: usize,
-        depth: Depth,
-    ) -> io::Result<usize> {
         self.binding().note_miss();
         let served = self.binding().run(
             operation(Kind::Read, offset, len, depth),
@@ -176,8 +165,11 @@ impl File {
 }
 
 impl FileExt for File {
-    #[inline]
+    #[inline(always)]
     fn read_at(&self, buf: &mut [u8], offset: u64) -> io::Result<usize> {
+        if self.binding().read_in_block(offset, buf) {
+            return Ok(buf.len());
+        }
         self.read_vectored_at(&mut [IoSliceMut::new(buf)], offset)
     }
 

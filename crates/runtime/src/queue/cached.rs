@@ -32,23 +32,25 @@ impl Hits {
     /// Takes the oldest, and prefetches for those after it.
     #[inline(always)]
     fn pop(&mut self, slots: &[Slot]) -> Option<usize> {
-        let prefetch = |index: &usize, skip: usize, most: usize| {
-            if let Slot { offset, len, file: Some(ref file), .. } = slots[*index]
-                && len > skip
-            {
-                file.binding().cache().prefetch(offset + skip as u64, len.min(most) - skip);
-            }
+        let read = |index: &usize| {
+            let Slot { offset, len, file, .. } = &slots[*index];
+            Some((file.as_ref()?.binding().cache(), *offset, *len))
         };
         let oldest = self.slots.pop_front()?;
         self.prefetched = self.prefetched.saturating_sub(1);
-        if self.prefetched < BATCH / 2 {
-            let end = self.slots.len().min(self.prefetched + BATCH);
-            self.slots.range(self.prefetched..end).for_each(|it| prefetch(it, 0, 1));
-            self.slots.range(self.prefetched..end).for_each(|it| prefetch(it, 0, HEAD));
-            self.prefetched = end;
+        if self.prefetched < BATCH / 2 && self.prefetched < self.slots.len() {
+            let batch = self.prefetched..self.slots.len().min(self.prefetched + BATCH);
+            for (cache, offset, _) in self.slots.range(batch.clone()).filter_map(read) {
+                cache.prefetch(offset, 1);
+                cache.prefetch_word(offset);
+            }
+            for (cache, offset, len) in self.slots.range(batch.clone()).filter_map(read) {
+                cache.prefetch(offset, len.min(HEAD));
+            }
+            self.prefetched = batch.end;
         }
-        if let Some(next) = self.slots.front() {
-            prefetch(next, HEAD, WHOLE);
+        if let Some((cache, offset, len @ HEAD..)) = self.slots.front().and_then(read) {
+            cache.prefetch(offset.saturating_add(HEAD as u64), len.min(WHOLE) - HEAD);
         }
         Some(oldest)
     }
@@ -58,9 +60,9 @@ impl Queue {
     /// Returns whether a slot's operation needs no command, as far as can be told now.
     #[inline(always)]
     pub(super) fn start_cached(&mut self, index: usize, file: &File) -> bool {
-        let Slot { op, offset, len, .. } = self.slots[index];
+        let Slot { op, offset, .. } = self.slots[index];
         match op {
-            Op::Read if offset <= i64::MAX as u64 - len as u64 => {
+            Op::Read => {
                 let is_cached = file.binding().cache().may_hit(offset);
                 if is_cached {
                     self.hits.slots.push_back(index);

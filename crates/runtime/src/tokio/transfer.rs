@@ -182,7 +182,7 @@ impl Shared {
     #[inline]
     async fn read_cached(&self, into: &mut [u8], offset: u64) -> Option<usize> {
         let (binding, len) = (self.blocking().binding(), into.len());
-        if binding.cache().is_mapped() && len <= LARGE && offset < i64::MAX as u64 - len as u64 {
+        if binding.cache().is_mapped() && len <= LARGE {
             tokio::task::coop::consume_budget().await;
             return binding.read_cached(offset, &mut [IoSliceMut::new(into)], len);
         }

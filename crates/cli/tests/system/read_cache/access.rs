@@ -31,7 +31,9 @@ fn only_a_reader_gets_it_and_not_even_root_can_change_it() -> Result<()> {
     let control = Control::connect(rig.daemon.socket())?;
     let (answer, fds) = ask(&control, fs::File::options().write(true).open(&path)?)?;
     ensure!(matches!(answer, Answer::Error { errno: libc::EBADF, .. }) && fds.is_empty());
-    let mut fds = ask(&control, fs::File::open(&path)?)?.1;
+    let (Answer::Cache { capacity, .. }, mut fds) = ask(&control, fs::File::open(&path)?)? else {
+        bail!("a reader got no cache")
+    };
     let file = rig.direct(&path)?;
     warm(&rig, &file)?;
 
@@ -47,7 +49,7 @@ fn only_a_reader_gets_it_and_not_even_root_can_change_it() -> Result<()> {
         );
     }
     let (cache, mut seen) = (fs::File::from(fds.remove(0)), vec![1; 4 * MIB as usize]);
-    cache.read_exact_at(&mut seen, 0)?;
+    cache.read_exact_at(&mut seen, cache.metadata()?.len() - capacity)?;
     same(&seen, &[model, vec![0; 3 * MIB as usize]].concat())?;
 
     drop((file, control));
