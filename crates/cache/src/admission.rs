@@ -13,8 +13,7 @@ use crate::file::FileCache;
 use crate::layout::{self, CHUNK, block_shift, bytes_of};
 use crate::protocol::Content;
 
-/// The misses that pay for a chunk of a disk: from the page cache, and from the disk itself.
-const MISSES_FOR_CACHED_CHUNK: u16 = 2;
+/// The reads of a disk that pay for a chunk, and the least that do in RAM.
 const MISSES_FOR_CHUNK: u16 = 16;
 /// A miss in RAM is so quick that only one in this many is looked at, and this many blocks share one
 /// wake-up of the thread that fills.
@@ -101,8 +100,9 @@ impl Misses {
     }
 
     /// Takes note of a read that the device is serving. It never blocks for long.
+    /// `is_in_page_cache` says that a disk has been spared it.
     #[inline(never)]
-    pub fn note(&self, offset: u64, len: u64) {
+    pub fn note(&self, offset: u64, len: u64, is_in_page_cache: bool) {
         let (file, size) = (&*self.file, self.file.size());
         let count = file.cache.misses.fetch_add(1, Relaxed);
         let (bytes, next) = (offset..size.min(offset + len), self.next.load(Relaxed));
@@ -114,9 +114,10 @@ impl Misses {
         if !file.is_in_memory && len < LONG_READ {
             self.read_ahead(&bytes, follows);
         }
+        let is_quick = file.is_in_memory || is_in_page_cache;
         if file.has_room() {
-            self.count_for_chunk(&bytes, follows);
-        } else if !file.is_in_memory || (mix(count) >> 32).is_multiple_of(SAMPLE_IN_MEMORY) {
+            self.count_for_chunk(&bytes, follows, is_quick);
+        } else if !is_quick || (mix(count) >> 32).is_multiple_of(SAMPLE_IN_MEMORY) {
             self.count_for_blocks(&bytes, follows);
         }
     }
@@ -139,7 +140,7 @@ impl Misses {
         self.ahead.store(ahead, Relaxed);
     }
 
-    fn count_for_chunk(&self, bytes: &Range<u64>, follows: bool) {
+    fn count_for_chunk(&self, bytes: &Range<u64>, follows: bool, is_quick: bool) {
         let (file, index) = (&*self.file, (bytes.end - 1) / CHUNK);
         let (words, fill) = (file.words(), file.chunk(index));
         let blocks = file.blocks(bytes);
@@ -148,7 +149,7 @@ impl Misses {
         {
             None => return,
             // In RAM a miss costs about as much as finding a block memory and filling it.
-            Some(Content::Absent) if file.is_in_memory => {
+            Some(Content::Absent) if is_quick => {
                 MISSES_FOR_CHUNK.max(file.blocks(&fill.bytes).len() as u16)
             }
             Some(_) => MISSES_FOR_CHUNK,
@@ -162,8 +163,8 @@ impl Misses {
         let counter = &file.misses[index as usize];
         let misses = counter.load(Relaxed) + weight;
         counter.store(if misses < price { misses } else { 0 }, Relaxed);
-        if misses >= price || (misses == MISSES_FOR_CACHED_CHUNK && !file.is_in_memory) {
-            file.request(Fill { needs_page_cache: misses < price, ..fill }, 1);
+        if misses >= price {
+            file.request(fill, 1);
         }
     }
 

@@ -62,6 +62,11 @@ pub trait KernelFile: Send + Sync + std::fmt::Debug {
         false
     }
 
+    /// The same for a read that the device could serve, if the page cache has kept its bytes.
+    fn read_clean(&self, _offset: u64, _buffer: View<'_>) -> bool {
+        false
+    }
+
     /// Whether the file system is known to be running, so that its own sync would not fail at once.
     /// Called on the poller, for each sync that the device could serve.
     fn is_running(&self) -> bool {
@@ -104,9 +109,9 @@ impl Open {
 
     /// Tells the read cache of a read that the device is serving.
     #[inline(always)]
-    pub fn note_read(&self, offset: u64, len: u64) {
+    pub fn note_read(&self, offset: u64, len: u64, is_in_page_cache: bool) {
         if let Some(misses) = self.misses.get() {
-            misses.note(offset, len);
+            misses.note(offset, len, is_in_page_cache);
         }
     }
 

@@ -68,7 +68,6 @@ pub fn identify(fd: RawFd) -> Option<Identity> {
 /// A descriptor that could move.
 pub struct Candidate {
     pub file: Identity,
-    pub size: u64,
     pub flags: OFlags,
     pub volume: ServedVolume,
 }
@@ -86,7 +85,6 @@ pub fn examine(process: &mut Process, fd: RawFd, entry: &FdEntry) -> Option<Cand
             *settings.volumes.iter().find(|volume| volume.device == status.st_dev)?;
         (FileType::from_raw_mode(status.st_mode) == FileType::RegularFile).then_some(Candidate {
             file: (status.st_dev, status.st_ino),
-            size: status.st_size as u64,
             flags: flags?,
             volume: ServedVolume { device, is_in_memory, cache_size },
         })

@@ -21,7 +21,7 @@ use crate::table::{FdEntry, Tracking};
 /// The reads and writes before a descriptor is first looked at.
 const FIRST_CALLS: u32 = 64;
 const MAX_DOUBLINGS: u8 = 10;
-/// The least time, in nanoseconds, between reviews that only update the file's size.
+/// The least time, in nanoseconds, between reviews for relayed reads.
 const REFRESH_EVERY: u64 = 5_000_000;
 
 /// How a descriptor is being used. All zeros is a valid value.
@@ -42,11 +42,6 @@ struct Model {
     policy: Policy,
     /// A file also moves for the sake of its other descriptors, and returns for many reasons.
     is_moved: bool,
-    /// The highest offset that the file is known to reach.
-    end: u64,
-    /// Whether the policy lacks the file's size and holes, without which it cannot tell that a
-    /// write needs no blocks.
-    lacks_facts: bool,
     /// Whether a read has been relayed since the last review.
     has_relayed_read: bool,
     last_review: u64,
@@ -55,17 +50,9 @@ struct Model {
 impl Model {
     /// Returns whether a review is due.
     fn record(&mut self, sample: Sample, is_moved: bool) -> bool {
-        let Operation { kind, offset, len, .. } = sample.operation;
-        let end = offset.saturating_add(len as u64);
-        let overwrites = kind == Kind::Write && end <= self.end;
-        if kind == Kind::Write && !overwrites {
-            (self.end, self.lacks_facts) = (end, true);
-        }
-        self.has_relayed_read |= kind == Kind::Read && sample.was_relayed;
+        self.has_relayed_read |= sample.operation.kind == Kind::Read && sample.was_relayed;
         let is_old = sample.end.saturating_sub(self.last_review) > REFRESH_EVERY;
-        is_moved != self.is_moved
-            || self.policy.record(sample)
-            || (is_old && (self.has_relayed_read || (overwrites && self.lacks_facts)))
+        is_moved != self.is_moved || self.policy.record(sample) || (is_old && self.has_relayed_read)
     }
 }
 
@@ -134,12 +121,9 @@ impl Usage {
     fn start_model(&self, candidate: &Candidate) {
         let Ok(mut model) = self.model.try_lock() else { return self.countdown.store(1, Relaxed) };
         let policy = Policy::new(sample::now(), candidate.flags.contains(OFlags::DIRECT));
-        let (end, lacks_facts) = (candidate.size, true);
         *model = Some(Box::new(Model {
             policy,
             is_moved: false,
-            end,
-            lacks_facts,
             has_relayed_read: false,
             last_review: 0,
         }));
@@ -204,7 +188,7 @@ fn decide(process: &mut Process, fd: RawFd, entry: &'static FdEntry) -> Option<u
             (true, false) => model.policy.note_local(),
             _ => {}
         }
-        (model.end, model.lacks_facts, model.last_review) = (facts.size, false, sample::now());
+        model.last_review = sample::now();
         model.policy.review(model.last_review, Some(facts))
     });
     match decision? {

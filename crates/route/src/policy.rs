@@ -8,8 +8,9 @@
 const PAYBACK: i64 = 4;
 /// Attaching a file, or detaching it.
 const MOVE: i64 = 200_000;
-/// A command's trip to a poller on another CPU and back, and on the caller's own.
-const ROUND_TRIP: i64 = 550;
+/// A command's trip to a poller on another CPU and back, and on the caller's own. The first is for a
+/// near CPU, since only a trial finds out the distance.
+const ROUND_TRIP: i64 = 400;
 const CONTEXT_SWITCHES: i64 = 6_000;
 /// What a worker thread adds to a relayed command.
 const RELAY: i64 = 15_000;
@@ -42,6 +43,8 @@ pub enum Kind {
     CachedChain,
     /// A change of size or of extents, which only the file system can make.
     Resize,
+    /// Taking or releasing a lock, which for a direct file is a call to the daemon.
+    Lock,
 }
 
 impl Kind {
@@ -148,7 +151,8 @@ pub struct Policy {
     saving: i64,
     /// The direct operations behind that saving, each of which could miss the page cache.
     possible_misses: i64,
-    /// What misses may yet lose while the read cache fills. The file earned that before it moved.
+    /// What misses may yet lose while the read cache fills, which is slow where new memory is. Hits
+    /// use it up too.
     allowance: i64,
     /// What the direct route has saved since the file took it.
     gain: i64,
@@ -192,7 +196,7 @@ impl Policy {
             local_chain: 8 * SYSTEM_CALL,
             doublings: 0,
             last_sample: now,
-            last_review: 0,
+            last_review: now,
         }
     }
 
@@ -234,7 +238,10 @@ impl Policy {
             self.possible_misses = 0;
         }
         let is_stale = now.saturating_sub(self.last_review) > REVIEW_EVERY;
+        // The file may have blocks that the model has not seen written.
+        let may_be_hole = operation.kind == Kind::Write && !grows && self.allocates;
         self.saving >= self.threshold()
+            || (is_stale && may_be_hole)
             || (is_stale && self.crowded.is_some() && (self.is_direct || self.saving > 0))
             || (is_stale && self.is_crowded() && saving + weight * CONTEXT_SWITCHES > FLOOR)
     }
@@ -243,6 +250,7 @@ impl Policy {
     pub fn note_hits(&mut self, hits: u32) {
         let gain = i64::from(hits) * HIT_SAVING;
         (self.gain, self.saving) = (self.gain + gain, (self.saving - gain).max(FLOOR));
+        self.allowance = (self.allowance - gain).max(0);
     }
 
     /// Whether the file has earned its move, and with it a read cache that is filled at once.
@@ -280,7 +288,8 @@ impl Policy {
     pub fn note_direct(&mut self, facts: Facts, cached: u64) {
         self.learn(facts);
         let has_earned = !self.prefers_direct && self.saving >= self.threshold();
-        self.allowance = if has_earned && facts.fits_in_cache { 2 * self.price() } else { 0 };
+        self.allowance =
+            if has_earned && facts.fits_in_cache { 2 * PAYBACK * self.price() } else { 0 };
         (self.is_direct, self.cached, self.gain, self.possible_misses) = (true, cached, 0, 0);
         self.saving = if self.prefers_direct { FLOOR } else { 0 };
     }
@@ -324,7 +333,7 @@ impl Policy {
         let trip = if self.is_crowded() { CONTEXT_SWITCHES } else { ROUND_TRIP };
         // A lone read is copied twice, the second time out of the poller's cache.
         let is_lone_read = operation.kind == Kind::Read && operation.depth == 1;
-        let copy = operation.len >> if is_lone_read { 3 } else { 4 };
+        let copy = operation.len >> if is_lone_read { 3 } else { 5 };
         let hops =
             if operation.kind.reads() && operation.kind != Kind::Read { ROUND_TRIP } else { 0 };
         trip / operation.depth.max(1) as i64 + copy as i64 + hops
@@ -350,6 +359,7 @@ impl Policy {
                 self.allocates = true;
                 return -MOVE / PAYBACK;
             }
+            Kind::Lock => return -MOVE / PAYBACK,
             Kind::Sync if self.allocates => return -RELAY,
             Kind::Sync => average(&mut self.local_sync, here),
             Kind::Chain | Kind::CachedChain => average(&mut self.local_chain, here),
@@ -380,7 +390,7 @@ impl Policy {
             _ => measured,
         };
         let there = match operation.kind {
-            Kind::Resize => return MOVE / PAYBACK,
+            Kind::Resize | Kind::Lock => return MOVE / PAYBACK,
             Kind::Sync if sample.was_relayed => return RELAY,
             Kind::Write if sample.was_relayed => return measured.min(RELAY),
             Kind::Sync if is_in_memory => return here - self.local_sync,

@@ -73,8 +73,8 @@ pub enum Reason {
     Busy,
     /// The cost model finds that the direct route would not pay, as the file is being used.
     #[error(
-        "the page cache is as fast for this use; steady overwrites in RAM, a Queue, a chain, \
-         O_DIRECT or prefer_direct would make it direct"
+        "the page cache is as fast for this use; steady reads, steady overwrites in RAM, a Queue, \
+         a chain, O_DIRECT or prefer_direct would make it direct"
     )]
     NoGain,
     /// The file came back from the daemon for this reason, and its use will offer it again.

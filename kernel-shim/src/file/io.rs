@@ -41,20 +41,14 @@ pub struct ClientFile {
 
 impl KernelFile for ClientFile {
     fn read_cached(&self, offset: u64, buffer: View<'_>) -> bool {
-        let phase = self.file.phase.try_read();
-        let range = offset..offset + buffer.len() as u64;
         // After a sync, restoring is cheap and a worker does that instead.
-        let is_relayed = |direct: &Direct| {
-            direct.table.withheld.covers(&range) && self.file.shared.has_unsynced_changes()
-        };
-        let open = phase.as_ref().and_then(|phase| phase.open());
-        let open =
-            open.filter(|open| !open.o_direct && open.route.as_ref().ok().is_none_or(is_relayed));
-        // Even a read that must not wait starts the I/O for what is missing, which can.
-        open.is_some_and(|open| {
-            page_cache::holds(open.fd.as_fd(), &range)
-                && buffer.read_without_waiting(&open.fd, offset) == Ok(buffer.len())
+        self.read_page_cache(offset, buffer, |direct, range| {
+            direct.table.withheld.covers(range) && self.file.shared.has_unsynced_changes()
         })
+    }
+
+    fn read_clean(&self, offset: u64, buffer: View<'_>) -> bool {
+        self.read_page_cache(offset, buffer, |direct, _| !direct.has_dropped_cache())
     }
 
     fn is_running(&self) -> bool {
@@ -111,6 +105,23 @@ impl KernelFile for ClientFile {
 impl ClientFile {
     fn lock(&self) -> Result<Locked<'_>> {
         self.file.lock().ok_or(Errno::BADF)
+    }
+
+    /// Fills all of `buffer` without waiting, if the file has no lease or the page cache `is_current`.
+    fn read_page_cache(
+        &self,
+        offset: u64,
+        buffer: View<'_>,
+        is_current: impl Fn(&Direct, &Range<u64>) -> bool,
+    ) -> bool {
+        let (phase, range) = (self.file.phase.try_read(), offset..offset + buffer.len() as u64);
+        let open = phase.as_ref().and_then(|phase| phase.open()).filter(|open| !open.o_direct);
+        // Even a read that must not wait starts the I/O for what is missing, which can.
+        open.is_some_and(|open| {
+            open.route.as_ref().ok().is_none_or(|direct| is_current(direct, &range))
+                && page_cache::holds(open.fd.as_fd(), &range)
+                && buffer.read_without_waiting(&open.fd, offset) == Ok(buffer.len())
+        })
     }
 
     /// Makes a system call that changes the file, unless the process that asked for it has exited.

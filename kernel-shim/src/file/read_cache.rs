@@ -4,6 +4,7 @@
 //! address is not in the cache either.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,8 +17,8 @@ use rustix::fs::fstat;
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::OwnedFile;
-use super::direct::WHOLE;
+use super::direct::{Direct, WHOLE};
+use super::{Description, OwnedFile};
 use crate::page_cache;
 
 /// What shows that a file has not changed between two leases. Every other opener has closed it by
@@ -114,20 +115,31 @@ impl OwnedFile {
     /// It gives way to a change through the file system, and none can start meanwhile.
     fn fill(&self, cache: &FileCache, Fill { bytes, .. }: &Fill) {
         let Some(_exclusive) = self.changes.try_exclusive() else { return };
-        let Some(mut open) = self.lock() else { return };
-        let Ok(direct) = &open.route else { return };
-        let (table, is_clean) = (direct.table.clone(), !direct.has_dropped_cache());
-        let mut read = |offset: u64, to: View<'_>| {
-            self.files.device.read_memory(self.volume.id, &table, offset, to).unwrap_or_else(|| {
-                let end = table.size.min(offset + to.len() as u64);
-                // No page may enter the page cache.
-                let is_buffered = is_clean && page_cache::holds(open.fd.as_fd(), &(offset..end));
-                let read = (is_buffered || open.set_o_direct().is_ok())
-                    .then(|| to.read_from_file(&open.fd, offset));
-                open.clear_o_direct();
-                read == Some(Ok(end.saturating_sub(offset) as usize))
+        let phase = self.phase.read();
+        let Some(open @ Description { route: Ok(direct), .. }) = phase.open() else { return };
+        // No page may enter the page cache, and only the exclusive lock can set `O_DIRECT`.
+        if self.volume.is_in_memory()
+            || (!direct.has_dropped_cache() && page_cache::holds(open.fd.as_fd(), bytes))
+        {
+            return self.read_into(cache, open, bytes);
+        }
+        drop(phase);
+        if let Some(mut open) = self.lock()
+            && open.set_o_direct().is_ok()
+        {
+            self.read_into(cache, &open, bytes);
+            open.clear_o_direct();
+        }
+    }
+
+    fn read_into(&self, cache: &FileCache, open: &Description, bytes: &Range<u64>) {
+        let Ok(Direct { table, .. }) = &open.route else { return };
+        let read = |offset: u64, to: View<'_>| {
+            self.files.device.read_memory(self.volume.id, table, offset, to).unwrap_or_else(|| {
+                let len = to.len().min(table.size.saturating_sub(offset) as usize);
+                to.read_from_file(&open.fd, offset) == Ok(len)
             })
         };
-        table.withheld.gaps(bytes.clone()).for_each(|gap| cache.fill(&gap, &mut read));
+        table.withheld.gaps(bytes.clone()).for_each(|gap| cache.fill(&gap, read));
     }
 }

@@ -191,8 +191,7 @@ impl Binding {
         if !self.is_movable() {
             return Ok(op.apply(self.file.as_fd(), wait)?);
         }
-        // Like a change of size, it is a system call that the direct route can only make dearer.
-        let timer = self.timer(Operation::new(Kind::Resize, 0, 0));
+        let timer = self.timer(Operation::new(Kind::Lock, 0, 0));
         let mut placement = self.placement.write();
         let verdict = self.judge(&mut placement, op);
         let result = match (verdict, op) {

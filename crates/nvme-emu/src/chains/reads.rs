@@ -46,7 +46,7 @@ impl Task {
         for (index, read) in self.chain.reads().iter().enumerate() {
             let file = self.file_of(index);
             let Ok(window) = file.window(translator) else { continue };
-            window.file.note_read(read.offset, read.len);
+            window.file.note_read(read.offset, read.len, false);
             let Some(Medium::Memory(medium)) = shared.medium(file.device()) else { continue };
             let table = window.get().mapping.table(translator.guard);
             let mut last = BlockRange { address: None, len: 0 };

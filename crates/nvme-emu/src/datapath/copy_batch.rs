@@ -102,7 +102,7 @@ impl<'g> CopyBatch<'g> {
             open.state.note_direct_write();
             self.written += request.len as usize;
         } else {
-            open.note_read(request.offset, request.len);
+            open.note_read(request.offset, request.len, false);
         }
         open.meter.count_direct(self.poller, request.op.kind(), request.len);
     }

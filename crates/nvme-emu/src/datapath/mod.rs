@@ -22,8 +22,8 @@ pub use self::copy_batch::CopyBatch;
 use self::delay::Delayed;
 pub use self::issuer::{ChainRead, Inbox, Issuer, RouterStep};
 pub use self::memory::{Copy, read_blocks};
-use self::relay::Relay;
 pub use self::relay::Relayed;
+use self::relay::{MAX_CACHED_READ, Relay};
 pub use self::wakeup::Wakeup;
 use crate::data::DataPointer;
 use crate::failure::{Failure, Outcome};
@@ -142,6 +142,9 @@ impl Datapath {
                     }
                 }
             }
+            (Op::Read, Medium::Block { .. }, Some(data)) if authorized.read_clean(data.clone()) => {
+                Some(Progress::Done(request.moved(len)))
+            }
             (Op::Read | Op::Write, medium @ Medium::Block { .. }, Some(data)) => {
                 Transfer::plan(&authorized, medium, || data.clone().pin())?
                     .map(|transfer| self.block.start(transfer))
@@ -163,7 +166,9 @@ impl Datapath {
             let moved = request.len.min(authorized.table.size.saturating_sub(request.offset));
             window.file.meter.count_direct(self.poller, request.op.kind(), moved);
             if request.op == Op::Read {
-                window.file.note_read(request.offset, request.len);
+                // A disk's own read has only started.
+                let is_done = matches!(direct, Some(Progress::Done(_)));
+                window.file.note_read(request.offset, request.len, is_done);
             }
         }
         direct.map_or_else(|| self.relay(translator, command, &authorized, data, guest), Ok)
@@ -210,6 +215,18 @@ impl Authorized<'_> {
             && !state.has_unsynced_changes()
             && !state.stamp_is_due()
             && self.window.file.kernel.is_running()
+    }
+
+    /// Serves a miss of the read cache from the page cache, if that spares a disk the read. Returns
+    /// whether it has.
+    fn read_clean(&self, data: DataPointer<'_>) -> bool {
+        let (Request { offset, len, .. }, open) = (self.request, &self.window.file);
+        open.misses.get().is_some()
+            && len <= MAX_CACHED_READ
+            && data.contiguous().is_some_and(|buffer| {
+                open.kernel.read_clean(offset, buffer.view)
+                    && !buffer.region.memory.mapping.is_lost()
+            })
     }
 
     /// Translates the request's range; see [`Table::translate`].

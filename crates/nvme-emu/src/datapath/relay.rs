@@ -23,7 +23,7 @@ use crate::workers::{Class, Workers};
 /// jobs may be waiting for one.
 const DEAD_WRITER_WAIT: Duration = Duration::from_millis(10);
 /// The longest read that a poller makes from the page cache itself.
-const MAX_CACHED_READ: u64 = 128 << 10;
+pub const MAX_CACHED_READ: u64 = 128 << 10;
 
 /// How a relayed request ended.
 #[derive(Debug)]

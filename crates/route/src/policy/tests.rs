@@ -123,6 +123,25 @@ fn a_gain_is_found_and_kept() {
 }
 
 #[test]
+fn scattered_overwrites_are_not_taken_for_writes_into_holes() {
+    let at = |offset| Step(Operation::new(Kind::Write, offset, 4096), 1300, 600);
+    let mut file = Simulation::new(RAM);
+    assert!(file.run(&[at(60 * MIB), at(MIB), at(30 * MIB)], 1000));
+}
+
+#[test]
+fn steady_reads_earn_the_read_cache_and_keep_it_while_it_fills() {
+    for facts in [RAM, ON_DISK, BUSY] {
+        let mut file = Simulation::new(Facts { fits_in_cache: true, ..facts });
+        let miss = [step(Kind::Read, 700, 7000)];
+        assert!((0..400).any(|_| file.run(&miss, 1)) && file.policy.awaits_cache(), "{facts:?}");
+        assert!(file.run(&miss, 5));
+        file.policy.note_hits(1_000_000);
+        assert!(!file.policy.awaits_cache() && !file.run(&miss, 50), "{facts:?}");
+    }
+}
+
+#[test]
 fn a_saving_that_the_program_would_not_notice_moves_nothing() {
     let mut file = Simulation { pause: 50_000, ..Simulation::new(RAM) };
     assert!(!file.run(&[step(Kind::Write, 1300, 600)], 60_000) && file.moves == 0);

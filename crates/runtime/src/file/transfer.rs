@@ -66,7 +66,8 @@ impl File {
             &mut bufs,
             |bufs, queue, handle| queue.read(handle, offset, bufs, len),
             |bufs, file| match bufs {
-                [buf] => file.read_at(buf, offset),
+                // With no frame of libc's: each return after a system call is mispredicted.
+                [buf] => Ok(rustix::io::pread(file, &mut **buf, offset)?),
                 bufs => Ok(rustix::io::preadv(file, bufs, offset)?),
             },
         );
@@ -82,7 +83,7 @@ impl File {
     ) -> io::Result<usize> {
         let len = length(bufs.iter().map(|buf| buf.len()), offset)?;
         let local = |file: &fs::File| match bufs {
-            [buf] => file.write_at(buf, offset),
+            [buf] => Ok(rustix::io::pwrite(file, buf, offset)?),
             bufs => Ok(rustix::io::pwritev(file, bufs, offset)?),
         };
         if self.appends() {
