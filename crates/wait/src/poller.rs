@@ -70,6 +70,7 @@ pub enum Next {
 pub struct PollerPolicy {
     policy: Policy,
     wait: Option<Wait>,
+    last_work: Instant,
     last_answer_elsewhere: Option<Instant>,
     /// The handoffs to a host since `period_start`.
     handoffs: u32,
@@ -84,6 +85,7 @@ impl PollerPolicy {
         Self {
             policy,
             wait: None,
+            last_work: now,
             last_answer_elsewhere: None,
             handoffs: 0,
             period_start: now,
@@ -94,6 +96,9 @@ impl PollerPolicy {
 
     /// What to do after `rounds`.
     pub fn next(&mut self, rounds: Rounds, now: Instant) -> Next {
+        if rounds.worked {
+            self.last_work = now;
+        }
         if rounds.answered_elsewhere {
             self.last_answer_elsewhere = Some(now);
         }
@@ -132,7 +137,7 @@ impl PollerPolicy {
         if rounds.gave_work_here {
             sleep(WORKER_HANDOFF)
         } else if rounds.awaits_function_here {
-            sleep(HOST_HANDOFF)
+            sleep(((now - self.last_work) / 2).clamp(HOST_HANDOFF, WORKER_HANDOFF))
                 .filter(|_| rounds.answered_here || (serves_only_here && !rounds.worked))
         } else if !(rounds.answered_here && serves_only_here) {
             None
@@ -215,6 +220,8 @@ mod tests {
         assert_eq!(next(Rounds { gave_work_here: true, ..ELSEWHERE }, 1), handoff(WORKER_HANDOFF));
         assert_eq!(next(Rounds { awaits_workers: true, ..IDLE }, 1), Next::Yield);
         assert_eq!(next(Rounds { awaits_function_here: true, ..IDLE }, 40), handoff(HOST_HANDOFF));
+        let slow = next(Rounds { awaits_function_here: true, ..IDLE }, 1000);
+        assert_eq!(slow, handoff(WORKER_HANDOFF));
     }
 
     #[test]

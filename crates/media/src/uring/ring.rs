@@ -3,10 +3,13 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use io_uring::types::{Fd, SubmitArgs, Timespec};
+use io_uring::types::{Fd, Timespec};
 use io_uring::{IoUring, cqueue, opcode, squeue};
+
+/// The `user_data` of a timeout, which is no [`Event`]'s.
+const ALARM: u64 = 3;
 
 /// What a completion is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +47,8 @@ impl Event {
 pub struct Ring {
     pub(super) ring: Arc<IoUring>,
     unsubmitted: bool,
+    /// When the latest timeout ends, and its length, which the kernel reads when it is submitted.
+    alarm: (Instant, Box<Timespec>),
 }
 
 impl Ring {
@@ -56,7 +61,11 @@ impl Ring {
             .setup_submit_all()
             .setup_cqsize(4096)
             .build(256)?;
-        Ok(Self { ring: Arc::new(ring), unsubmitted: false })
+        Ok(Self {
+            ring: Arc::new(ring),
+            unsubmitted: false,
+            alarm: (Instant::now(), Box::default()),
+        })
     }
 
     /// Queues a request.
@@ -64,7 +73,13 @@ impl Ring {
     /// # Safety
     /// The memory that it names must stay mapped until its completion is reaped.
     pub(super) unsafe fn push(&mut self, entry: squeue::Entry, event: Event) {
-        let entry = entry.user_data(event.encode());
+        // SAFETY: the caller's promise.
+        unsafe { self.push_entry(entry.user_data(event.encode())) }
+    }
+
+    /// # Safety
+    /// As for [`push`](Self::push).
+    unsafe fn push_entry(&mut self, entry: squeue::Entry) {
         // SAFETY: `&mut self` makes this the only use of the queue; the caller vouches for the entry.
         while unsafe { self.ring.submission_shared().push(&entry) }.is_err() {
             let _ = self.ring.submit();
@@ -113,16 +128,25 @@ impl Ring {
     #[inline]
     pub fn pop(&mut self) -> Option<cqueue::Entry> {
         // SAFETY: `&mut self` makes this the only use of the queue.
-        unsafe { self.ring.completion_shared() }.next()
+        unsafe { self.ring.completion_shared() }.find(|entry| entry.user_data() != ALARM)
     }
 
     /// Sleeps until there is a completion, or for `timeout`. It may return early.
+    ///
+    /// A timer that is still running serves the next sleeps too. Starting and cancelling one for each
+    /// would reprogram the CPU's timer twice, which in a virtual machine costs more than the sleep.
     pub(crate) fn wait(&mut self, timeout: Option<Duration>) {
-        let _ = match timeout.map(Timespec::from) {
-            Some(timeout) => {
-                self.ring.submitter().submit_with_args(1, &SubmitArgs::new().timespec(&timeout))
-            }
-            None => self.ring.submit_and_wait(1),
-        };
+        let now = Instant::now();
+        if let Some(timeout) = timeout
+            && !(now < self.alarm.0 && self.alarm.0 <= now + timeout)
+        {
+            (self.alarm.0, *self.alarm.1) = (now + timeout, timeout.into());
+            let entry = opcode::Timeout::new(&raw const *self.alarm.1).build().user_data(ALARM);
+            // SAFETY: the kernel copies the length when it takes the request, which only `self` submits.
+            unsafe { self.push_entry(entry) };
+        }
+        // SAFETY: `&mut self` makes this the only use of the queue.
+        let queued = unsafe { self.ring.submission_shared() }.len();
+        self.unsubmitted = !self.ring.submit_and_wait(1).is_ok_and(|taken| taken >= queued);
     }
 }

@@ -76,6 +76,8 @@ pub struct Routers {
     all: Slab<Router>,
     /// The keys of those that are polled.
     active: Vec<usize>,
+    /// The keys of those that are not, and whose function has requests.
+    parked_busy: Vec<usize>,
     /// Finished commands, for the poller to post.
     pub done: Vec<(Permit, Outcome)>,
     /// Whether a function has been given requests, or has answered, since the poller last cleared this.
@@ -107,6 +109,7 @@ impl Routers {
                 function.queues.flags.device_wakes();
             }
             self.active.push(key);
+            self.parked_busy.retain(|other| *other != key);
         }
         router
     }
@@ -199,7 +202,7 @@ impl Routers {
     /// Whether a function that has work to do is waiting for this CPU.
     #[inline]
     pub fn awaits_function_on(&self, cpu: u32) -> bool {
-        self.active.iter().any(|&key| {
+        self.active.iter().chain(&self.parked_busy).any(|&key| {
             self.all[key].function.as_ref().is_some_and(|function| function.is_busy_on(cpu))
         })
     }
@@ -215,6 +218,9 @@ impl Routers {
                     .function
                     .as_ref()
                     .is_none_or(|function| !recent && function.try_park(&router.disk));
+            if idle && router.function.as_ref().is_some_and(|it| it.notices_in_flight > 0) {
+                self.parked_busy.push(key);
+            }
             router.active = !idle;
             router.active
         });
