@@ -8,8 +8,8 @@ use zerocopy::big_endian::U64;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::header::Header;
-use crate::Function;
 use crate::function::{check_range, damaged};
+use crate::{Data, Function, Transfer};
 
 /// The bits of a table entry that are an offset in the file.
 pub(super) const OFFSET: u64 = 0x00ff_ffff_ffff_fe00;
@@ -255,11 +255,17 @@ impl Map {
 
     /// Writes the changed entries. Any subset of them may reach the medium first.
     pub fn store(&mut self, file: &mut dyn Function, header: &Header) -> io::Result<()> {
-        while let Some(&(table, sector)) = self.changed_l2.first() {
+        let sectors = self.changed_l2.iter().map(|&(table, sector)| {
             let words = &self.l2[table][sector * PER_SECTOR..][..PER_SECTOR];
-            file.write(words.as_bytes(), (self.l1[table].get() & OFFSET) + sector as u64 * 512)?;
-            self.changed_l2.pop_first();
+            let offset = (self.l1[table].get() & OFFSET) + sector as u64 * 512;
+            Transfer::new(offset, Data::Write(words.as_bytes()))
+        });
+        let mut sectors: Vec<_> = sectors.collect();
+        if !sectors.is_empty() {
+            file.transfer(&mut sectors);
         }
+        sectors.into_iter().try_for_each(|sector| sector.result)?;
+        self.changed_l2.clear();
         while let Some(&table) = self.changed_l1.first() {
             file.write(self.l1[table].as_bytes(), header.l1_offset.get() + table as u64 * 8)?;
             self.changed_l1.pop_first();
