@@ -12,9 +12,11 @@ mod fairness;
 mod functions;
 mod growth;
 mod idle;
+mod locks;
 mod paper;
 mod preload;
 pub(crate) mod random;
+mod redb;
 mod scale;
 mod sweep;
 
@@ -38,6 +40,8 @@ pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
     everyday::cells,
     scale::cells,
     preload::cells,
+    locks::cells,
+    redb::cells,
     functions::cells,
     sweep::cells,
     paper::cells,

@@ -91,6 +91,10 @@ int byway_queue_read(byway_queue *queue, size_t slot, const byway_file *file, si
 int byway_queue_write(byway_queue *queue, size_t slot, const byway_file *file, size_t len,
 		      uint64_t offset);
 int byway_queue_fdatasync(byway_queue *queue, size_t slot, const byway_file *file);
+/* A sync that runs once the writes in the `count` slots of `after` have ended. If one of them
+ * fails or is short, its result is -ECANCELED. */
+int byway_queue_fdatasync_after(byway_queue *queue, size_t slot, const byway_file *file,
+				const size_t *after, size_t count);
 /* Shows the device what has been started. A poll or a wait that finds nothing does this too. */
 int byway_queue_submit(byway_queue *queue);
 
@@ -103,6 +107,12 @@ struct byway_completion {
 int byway_queue_poll(byway_queue *queue, struct byway_completion *out);
 /* 1 with a completion in `out`; 0 if nothing is in flight. */
 int byway_queue_wait(byway_queue *queue, struct byway_completion *out);
+/* The same, and 0 too if none comes in time. */
+int byway_queue_wait_timeout(byway_queue *queue, struct byway_completion *out,
+			     uint64_t nanoseconds);
+/* A descriptor for poll or epoll, which the queue owns. Before each wait on it, call
+ * byway_queue_poll until that gives 0, and submit whatever is started after that. */
+int byway_queue_fd(byway_queue *queue);
 
 #ifdef __cplusplus
 }

@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::io;
 use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
 
 use byway::{File, Runtime};
 
@@ -102,6 +104,42 @@ pub extern "C" fn byway_queue_fdatasync(
     file: Option<&File>,
 ) -> c_int {
     start(queue, slot, |queue| queue.sync_data(slot, given(file)?))
+}
+
+/// [`byway::Queue::sync_data_after`].
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn byway_queue_fdatasync_after(
+    queue: Option<&mut Queue>,
+    slot: usize,
+    file: Option<&File>,
+    after: *const usize,
+    count: usize,
+) -> c_int {
+    start(queue, slot, |queue| {
+        let after = match count {
+            0 => &[],
+            _ if after.is_null() || count > byway::Queue::MAX_DEPTH => given(None)?,
+            // SAFETY: the header asks for `count` slots.
+            _ => unsafe { std::slice::from_raw_parts(after, count) },
+        };
+        queue.sync_data_after(slot, given(file)?, after)
+    })
+}
+
+/// [`byway::Queue::descriptor`].
+#[unsafe(no_mangle)]
+pub extern "C" fn byway_queue_fd(queue: Option<&mut Queue>) -> c_int {
+    given(queue).and_then(|it| Ok(it.inner.descriptor()?.as_raw_fd())).unwrap_or_else(negative)
+}
+
+/// [`byway::Queue::wait_timeout`].
+#[unsafe(no_mangle)]
+pub extern "C" fn byway_queue_wait_timeout(
+    queue: Option<&mut Queue>,
+    out: Option<&mut MaybeUninit<Completion>>,
+    nanoseconds: u64,
+) -> c_int {
+    finish(queue, out, |queue| queue.wait_timeout(Duration::from_nanos(nanoseconds)))
 }
 
 /// [`byway::Queue::submit`].

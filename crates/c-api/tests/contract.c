@@ -3,6 +3,7 @@
 #include <byway_client.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -14,6 +15,8 @@ int main(int argc, char **argv)
 	byway_queue *queue;
 	struct byway_completion done;
 	struct byway_range_lock lock = { F_WRLCK, 10, 5 }, all = { F_RDLCK, 0, 0 };
+	struct pollfd ready = { .events = POLLIN };
+	size_t first = 0;
 	char text[8];
 
 	assert(argc == 2);
@@ -58,7 +61,17 @@ int main(int argc, char **argv)
 	assert(memcmp(byway_queue_buffer(queue, 1), "abcde", 5) == 0);
 	assert(byway_queue_fdatasync(queue, 0, file) == 0);
 	assert(byway_queue_wait(queue, &done) == 1 && done.result == 0);
-	assert(byway_queue_wait(queue, &done) == 0);
+	assert(byway_queue_wait(queue, &done) == 0 && byway_queue_wait_timeout(queue, &done, 9) == 0);
+
+	assert((ready.fd = byway_queue_fd(queue)) >= 0 && byway_queue_fd(NULL) == -EINVAL);
+	assert(byway_queue_fdatasync_after(queue, 0, file, &first, 1) == -EINVAL);
+	assert(byway_queue_fdatasync_after(queue, 1, file, NULL, 1) == -EINVAL);
+	assert(byway_queue_write(queue, 0, file, 5, 0) == 0);
+	assert(byway_queue_fdatasync_after(queue, 1, file, &first, 1) == 0);
+	while (byway_queue_poll(queue, &done) == 0)
+		assert(poll(&ready, 1, 60000) == 1);
+	assert(done.slot == 0 && done.result == 5);
+	assert(byway_queue_wait_timeout(queue, &done, UINT64_MAX) == 1 && done.result == 0);
 
 	byway_queue_free(queue);
 	byway_close(file);

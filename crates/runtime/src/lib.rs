@@ -26,6 +26,8 @@ pub mod disk;
 mod file;
 mod options;
 mod queue;
+#[cfg(feature = "redb")]
+pub mod redb;
 mod runtime;
 #[cfg(feature = "tokio")]
 pub mod tokio;

@@ -16,7 +16,7 @@ const DIRECT_TIMEOUT: Duration = Duration::from_millis(250);
 /// As [`std::fs::OpenOptions`], made by [`Runtime::options`].
 #[derive(Clone, Debug)]
 pub struct OpenOptions {
-    runtime: Runtime,
+    pub(crate) runtime: Runtime,
     std: std::fs::OpenOptions,
     // `std` does not say what it has been told, and asking the kernel would slow every open.
     read: bool,

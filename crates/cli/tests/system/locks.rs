@@ -30,6 +30,7 @@ tests![
     a_posix_lock_keeps_its_file_local,
     a_disk_keeps_its_window_while_it_locks,
     a_lost_lock_fails_its_handle,
+    a_lock_that_cannot_be_returned_fails_its_handle,
     bad_ranges_are_refused,
 ];
 
@@ -280,6 +281,24 @@ fn a_lost_lock_fails_its_handle() -> Result<()> {
     }
     same(&fs::read(&path)?, b"old")?;
     Ok(unlocked.write_all_at(b"new", 0)?)
+}
+
+fn a_lock_that_cannot_be_returned_fails_its_handle() -> Result<()> {
+    let (rig, view) = (Rig::new()?, scratch().join("view"));
+    let path = rig.volume.file("file", b"old")?;
+    fs::create_dir(&view)?;
+    rustix::mount::mount_bind(rig.volume.dir(), &view)?;
+    let result = (|| {
+        let file = rig.direct(&view.join("file"))?;
+        file.lock()?;
+        sh(r#"mount -o remount,bind,ro "$1""#, &[&view])?;
+        ensure!(is_free(&path)?);
+        eventually("the handle fails", || Ok(file.read_at(&mut [0], 0).is_err()))?;
+        ensure!(file.write_all_at(b"new", 0).is_err());
+        same(&fs::read(&path)?, b"old")
+    })();
+    rustix::mount::unmount(&view, rustix::mount::UnmountFlags::DETACH)?;
+    result
 }
 
 fn bad_ranges_are_refused() -> Result<()> {

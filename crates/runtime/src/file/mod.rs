@@ -9,9 +9,10 @@ mod transfer;
 use std::fs::{self, FileTimes, Metadata, Permissions};
 use std::io::{self, Seek};
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::os::unix::fs::FileTypeExt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use byway_client::{BUFFER, Binding, Control, OwnedBinding, Preference};
@@ -39,6 +40,7 @@ struct Description {
     stream: Stream,
     /// Whether the daemon has written to it since mtime was last brought up to date.
     needs_stamp: AtomicBool,
+    has_offsets: OnceLock<bool>,
 }
 
 /// For Byway's own crates.
@@ -73,7 +75,8 @@ impl File {
 
     #[inline]
     fn from_binding(binding: OwnedBinding) -> Self {
-        Self(Arc::new(Description { binding, stream: Stream::new(), needs_stamp: false.into() }))
+        let (needs_stamp, has_offsets) = Default::default();
+        Self(Arc::new(Description { binding, stream: Stream::new(), needs_stamp, has_offsets }))
     }
 
     /// How the file's reads and writes reach its blocks, and if not directly, why. This asks the
@@ -210,6 +213,14 @@ impl File {
     #[inline]
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Whether it is a regular file or a block device, and not a stream that `pread` would refuse.
+    pub(crate) fn has_offsets(&self) -> bool {
+        *self.0.has_offsets.get_or_init(|| {
+            let kind = self.binding().descriptor().metadata().map(|status| status.file_type());
+            kind.is_ok_and(|kind| kind.is_file() || kind.is_block_device())
+        })
     }
 
     fn is_writable(&self) -> bool {

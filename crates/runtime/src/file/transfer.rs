@@ -137,7 +137,7 @@ impl File {
     }
 
     #[inline]
-    pub(super) fn appends(&self) -> bool {
+    pub(crate) fn appends(&self) -> bool {
         self.binding().flags().contains(OFlags::APPEND)
     }
 

@@ -50,7 +50,11 @@ impl Buffers {
         self.memory.view().slice(slot * self.stride, self.len)
     }
 
-    /// The buffers that the device has.
+    pub fn is_lent(&self, slot: usize) -> bool {
+        self.lent[slot]
+    }
+
+    /// The buffers that the device or the kernel has.
     pub fn lent_slots(&self) -> Vec<usize> {
         (0..self.lent.len()).filter(|slot| self.lent[*slot]).collect()
     }

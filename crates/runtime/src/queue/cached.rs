@@ -29,6 +29,10 @@ impl Hits {
         Self { slots: VecDeque::with_capacity(depth), prefetched: 0 }
     }
 
+    pub fn count(&self) -> usize {
+        self.slots.len()
+    }
+
     /// Takes the oldest, and prefetches for those after it.
     #[inline(always)]
     fn pop(&mut self, slots: &[Slot]) -> Option<usize> {

@@ -3,6 +3,9 @@
 mod buffers;
 mod cached;
 mod chain;
+mod local;
+mod order;
+mod wait;
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
@@ -17,6 +20,9 @@ use byway_nvme::vendor::{Handle, MAX_QUEUE_ENTRIES, MAX_TRANSFER};
 use byway_route::{Kind, Operation};
 
 use self::buffers::Buffers;
+use self::local::Ring;
+use self::order::{Held, Order};
+use self::wait::Notifier;
 use crate::{File, Runtime};
 
 /// How long a queue that the daemon has turned down does without.
@@ -64,6 +70,16 @@ struct Slot {
     file: Option<File>,
     chain: Option<Box<chain::Started>>,
     timer: Option<Timer>,
+    /// Whether the io_uring has the operation.
+    is_local: bool,
+    order: Order,
+}
+
+impl Slot {
+    #[inline]
+    fn operation(&self, depth: usize) -> Operation {
+        Operation { kind: self.op.kind(), offset: self.offset, len: self.len, depth }
+    }
 }
 
 /// A fixed number of slots, each with a buffer that the device reads and writes in place.
@@ -87,19 +103,24 @@ struct Slot {
 ///
 /// A file's first use in a queue asks for the direct route.
 ///
-/// Operations run in any order, so a sync covers only writes that have completed. One on a file on
-/// the local route, or a write to a file opened to append or with `O_SYNC` or `O_DSYNC`, runs before
-/// the call that starts it returns. A queue may keep a file open until it has nothing in flight.
+/// Operations run in any order, so a sync covers only writes that have completed, unless it is
+/// [told to follow them](Self::sync_data_after). Those on local files go through io_uring. A few run
+/// before the call that starts them returns: appends, direct writes with `O_SYNC` or `O_DSYNC`, chains
+/// on a local file, and all local ones where io_uring is forbidden. A queue may keep a file open until
+/// it has nothing in flight.
 #[derive(Debug)]
 pub struct Queue {
     /// First, so that the device has finished with the buffers and files before they go.
     channel: Option<Channel>,
+    local: Ring,
     buffers: Buffers,
     slots: Box<[Slot]>,
     /// The slots that hold a file.
     slots_with_files: Vec<usize>,
     finished: VecDeque<Completion>,
     hits: cached::Hits,
+    held: Held,
+    notifier: Option<Notifier>,
     in_flight: usize,
     /// Polls in a row that found nothing, and when they were last timed.
     empty_polls: (u32, Option<Instant>),
@@ -129,6 +150,9 @@ impl Queue {
         }
         let mut queue = Self {
             channel: None,
+            local: Ring::default(),
+            held: Held::default(),
+            notifier: None,
             buffers: Buffers::new(depth, buffer_len)?,
             slots: (0..depth).map(|_| Slot::default()).collect(),
             slots_with_files: Vec::with_capacity(depth),
@@ -194,19 +218,35 @@ impl Queue {
     /// completion from the device does this too.
     #[inline]
     pub fn submit(&mut self) {
+        self.ring_doorbells();
+        if self.held.count > 0 {
+            self.advance_held();
+        }
+        if self.notifier.is_some() {
+            self.arm_notifier();
+        }
+    }
+
+    #[inline]
+    fn ring_doorbells(&mut self) {
         self.check_fork();
         if let Some(channel) = &mut self.channel {
             channel.submit();
         }
+        self.submit_locally();
     }
 
     /// Takes a completion, if one is ready.
     #[inline]
     pub fn poll(&mut self) -> Option<Completion> {
         self.take_ready().or_else(|| {
+            if self.notifier.is_some() {
+                return self.poll_sources();
+            }
             self.submit();
             self.check_daemon();
-            None
+            // The page cache answers during the submission.
+            (self.local.in_flight > 0).then(|| self.take_ready())?
         })
     }
 
@@ -216,6 +256,8 @@ impl Queue {
         while self.in_flight > 0 {
             if let Some(completion) = self.take_ready() {
                 return Some(completion);
+            } else if self.local.in_flight + self.held.count > 0 {
+                return self.wait_until(None);
             }
             match self.channel.as_mut().and_then(Channel::wait) {
                 Some(completion) => return Some(self.complete(&completion)),
@@ -227,6 +269,23 @@ impl Queue {
 
     #[inline]
     fn start(
+        &mut self,
+        index: usize,
+        file: &File,
+        op: Op,
+        offset: u64,
+        len: usize,
+    ) -> io::Result<()> {
+        self.occupy(index, file, op, offset, len)?;
+        if !self.start_cached(index, file) {
+            self.send(index, file);
+        }
+        Ok(())
+    }
+
+    /// Gives a free slot its operation.
+    #[inline(always)]
+    fn occupy(
         &mut self,
         index: usize,
         file: &File,
@@ -249,13 +308,10 @@ impl Queue {
             self.slots_with_files.push(index);
         }
         self.in_flight += 1;
-        if !self.start_cached(index, file) {
-            self.send(index, file);
-        }
         Ok(())
     }
 
-    /// Gives a slot's operation to the device, or else runs it.
+    /// Gives a slot's operation to the device or the kernel, or else runs it.
     #[inline]
     fn send(&mut self, index: usize, file: &File) {
         let Slot { op, offset, len, .. } = self.slots[index];
@@ -267,8 +323,7 @@ impl Queue {
             _ => self.join_session_of(file),
         };
         if let (Some(channel), Some(handle), true) = (&mut self.channel, handle, plain) {
-            let operation = Operation { kind: op.kind(), offset, len, depth: self.in_flight };
-            self.slots[index].timer = binding.timer(operation);
+            self.slots[index].timer = binding.timer(self.slots[index].operation(self.in_flight));
             let command = match op {
                 Op::Read => command::read(handle, offset, self.buffers.lend(index).slice(0, len)),
                 Op::Write => command::write(handle, offset, self.buffers.lend(index).slice(0, len)),
@@ -279,9 +334,9 @@ impl Queue {
                 Op::Chain => return self.send_chain(index, handle),
             };
             channel.push(&Command { cid: index as u16, ..command });
-        } else {
+        } else if !self.start_locally(index) {
             let result = self.run_now(index);
-            self.finished.push_back(Completion { slot: index, result });
+            self.finish(Completion { slot: index, result });
         }
     }
 
@@ -312,7 +367,7 @@ impl Queue {
         let (mut channel, _) = Channel::new(session, self.slots.len(), 0)?;
         channel.share(&self.buffers.memory, &self.buffers.fd)?;
         self.channel = Some(channel);
-        Ok(())
+        self.watch_sources().inspect_err(|_| self.leave_session())
     }
 
     /// Runs a slot's operation as a blocking call, by whatever route its file is on now.
@@ -333,15 +388,27 @@ impl Queue {
     #[inline(always)]
     fn take_ready(&mut self) -> Option<Completion> {
         self.check_fork();
-        if let Some(channel) = &mut self.channel {
-            if let Some(completion) = channel.pop() {
-                return Some(self.complete(&completion));
-            }
-            // Hits could keep the caller from ever waiting, and so the misses from being seen.
-            channel.submit();
+        if self.held.keeps_order {
+            return self.take_in_order().map(|completion| self.release(completion));
+        } else if let Some(completion) = self.pop_any() {
+            return Some(self.release(completion));
         }
+        // Hits could keep the caller from ever waiting, and so the misses from being seen.
+        self.ring_doorbells();
         let completion = self.finished.pop_front().or_else(|| self.take_hit())?;
         Some(self.release(completion))
+    }
+
+    /// Takes a completion from the kernel or the device, if one is ready.
+    #[inline(always)]
+    fn pop_any(&mut self) -> Option<Completion> {
+        if self.local.in_flight > 0
+            && let Some(completion) = self.pop_local()
+        {
+            return Some(completion);
+        }
+        let completion = self.channel.as_mut()?.pop()?;
+        Some(self.interpret(&completion))
     }
 
     #[inline(always)]
@@ -357,16 +424,22 @@ impl Queue {
         let Some(result) = command::final_result(self.outcome(completion)) else {
             return Completion { slot: index, result: self.run_now(index) };
         };
-        let Slot { op, file: Some(file), timer, .. } = &self.slots[index] else {
-            unreachable!("a busy slot has a file")
-        };
-        if let Some(timer) = timer {
+        if let Slot { file: Some(file), timer: Some(timer), .. } = &self.slots[index] {
             file.binding().record(timer.stop(self.in_flight, completion.was_relayed()), true);
         }
+        self.conclude(index, Served { result, was_remote: true })
+    }
+
+    /// Does what must follow an operation.
+    #[inline(always)]
+    fn conclude(&self, index: usize, served: Served<usize>) -> Completion {
+        let Slot { op, file: Some(file), .. } = &self.slots[index] else {
+            unreachable!("a busy slot has a file")
+        };
         let result = match op {
-            Op::Write => file.after_write(Served { result, was_remote: true }),
-            Op::SyncData => file.binding().after_sync(result.map(drop)).map(|()| 0),
-            Op::Read | Op::Chain => result,
+            Op::Write => file.after_write(served),
+            Op::SyncData => file.binding().after_sync(served.result.map(drop)).map(|()| 0),
+            Op::Read | Op::Chain => served.result,
         };
         Completion { slot: index, result }
     }
@@ -385,18 +458,22 @@ impl Queue {
     /// Takes what an ended session completed, and runs the rest again.
     #[cold]
     fn leave_session(&mut self) {
+        self.unwatch_channel();
         let Some(mut channel) = self.channel.take() else { return };
-        if !self.buffers.lent_slots().is_empty() {
+        let mut commands = self.buffers.lent_slots();
+        commands.retain(|index| !self.slots[*index].is_local);
+        if !commands.is_empty() {
             channel.session.wait(None, None);
         }
         while let Some(completion) = channel.pop() {
             let completion = self.interpret(&completion);
-            self.finished.push_back(completion);
+            self.finish(completion);
         }
-        for index in self.buffers.lent_slots() {
+        commands.retain(|index| self.buffers.is_lent(*index));
+        for index in commands {
             self.buffers.take_back(index);
             let result = self.run_now(index);
-            self.finished.push_back(Completion { slot: index, result });
+            self.finish(Completion { slot: index, result });
         }
     }
 
@@ -425,12 +502,11 @@ impl Queue {
 
     #[cold]
     fn reset_after_fork(&mut self) {
-        let cancelled = self
-            .buffers
-            .lent_slots()
-            .into_iter()
-            .map(|slot| Completion { slot, result: Err(rustix::io::Errno::CANCELED.into()) });
-        self.finished.extend(cancelled);
+        for slot in self.buffers.lent_slots() {
+            self.slots[slot].is_local = false;
+            self.finish(Completion { slot, result: Err(rustix::io::Errno::CANCELED.into()) });
+        }
+        (self.local, self.notifier) = Default::default();
         self.buffers = self.buffers.duplicate().expect("memory for a forked child's queue");
         (self.channel, self.owner) = (None, Owner::this_process());
     }
