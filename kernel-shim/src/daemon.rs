@@ -83,7 +83,7 @@ impl Daemon {
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
             .map_err(|errno| kernel("descriptors")(errno.into()))?;
-        // Inherited by our threads, whose naps while a revocation waits are shorter than the default slack.
+        // Inherited by our threads, whose sleeps while a revocation waits are shorter than the default slack.
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(2000));
         let cache = new_cache(&config);
         let tenants = Tenants::new(config.tenants, config.limits)?;
@@ -285,13 +285,12 @@ impl Shared {
 
 /// The read cache, if one is wanted and can be had.
 fn new_cache(config: &Config) -> Option<Arc<Cache>> {
-    let folder =
-        config.socket.parent().filter(|_| config.cache_size > 0 && config.timing.is_none());
-    Cache::new(config.cache_size, folder?).inspect_err(warn_uncached).ok()
+    let is_wanted = config.cache_size > 0 && config.timing.is_none();
+    is_wanted.then(|| Cache::new(config.cache_size))?.inspect_err(warn_uncached).ok()
 }
 
 fn warn_uncached(error: &io::Error) {
-    tracing::warn!("there is no read cache, which needs mount(2) and a robust futex: {error}");
+    tracing::warn!("there is no read cache, which needs mount(2) and a temporary folder: {error}");
 }
 
 fn listen(path: &Path, mode: u32) -> Result<UnixListener, StartError> {

@@ -5,7 +5,6 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -188,9 +187,9 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// A cache of at most `budget` bytes. It needs a folder in `scratch` for a moment.
-    pub fn new(budget: u64, scratch: &Path) -> io::Result<Arc<Self>> {
-        let store = Store::new(scratch)?;
+    /// A cache of at most `budget` bytes.
+    pub fn new(budget: u64) -> io::Result<Arc<Self>> {
+        let store = Store::new()?;
         Ok(Arc::new(Self {
             daemon: store.create(size_of::<u32>())?,
             store,

@@ -6,7 +6,6 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -33,10 +32,9 @@ pub struct Memory {
 }
 
 impl Store {
-    /// Mounts it for a moment on a new folder in `parent`.
-    pub fn new(parent: &Path) -> io::Result<Self> {
-        let folder = parent.join(format!(".cache{}", rustix::thread::gettid().as_raw_pid()));
-        std::fs::create_dir_all(&folder)?;
+    /// Mounts it for a moment on a temporary folder.
+    pub fn new() -> io::Result<Self> {
+        let folder = tempfile::Builder::new().prefix("byway-cache-").tempdir()?.keep();
         let open = || fs::open(&folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         let store = (|| {
             mount(

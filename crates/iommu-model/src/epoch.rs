@@ -83,7 +83,7 @@ fn wait_until(done: impl Fn() -> bool) {
     while !done() {
         match round.checked_sub(100) {
             None => spin_loop(),
-            Some(naps) => sleep(Duration::from_micros((10 + naps).min(1000))),
+            Some(sleeps) => sleep(Duration::from_micros((10 + sleeps).min(1000))),
         }
         round += 1;
     }

@@ -222,7 +222,7 @@ impl Policy {
             self.facts.size = write_end;
         }
         let saving = if self.prefers_direct && !grows && operation.kind != Kind::Sync {
-            // No run of growing writes is under way, which settles the matter.
+            // No run of growing writes is under way, which decides the matter.
             if self.is_direct { 2 * FLOOR - self.saving } else { self.threshold() - FLOOR }
         } else if self.is_direct {
             let saving = weight * self.saving_if_local(&sample, weight);

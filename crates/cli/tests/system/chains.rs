@@ -173,7 +173,7 @@ fn shipped_programs_run_on_the_device() -> Result<()> {
         let mut matches = 0;
         filter::scan(&db, 993 * 512..u64::MAX, &sevens, |_| matches += 1)?;
         ensure!(matches == 30);
-        // More than a lane runs at once.
+        // More than a queue group runs at once.
         lookups(&rig.rt, &db, 500, || Ok(()))
     })
 }
