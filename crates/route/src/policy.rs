@@ -8,6 +8,8 @@
 const PAYBACK: i64 = 4;
 /// Attaching a file, or detaching it.
 const MOVE: i64 = 200_000;
+/// The same where it waits for a time slice, or for a disk to take the dirty pages.
+const SLOW_MOVE: i64 = 3_000_000;
 /// A command's trip to a poller on another CPU and back, and on the caller's own. The first is for a
 /// near CPU, since only a trial finds out the distance.
 const ROUND_TRIP: i64 = 400;
@@ -158,8 +160,11 @@ pub struct Policy {
     gain: i64,
     /// The bytes of the file that the page cache has kept while it is direct.
     cached: u64,
-    /// Whether the last sampled write needed new blocks, so that a sync needs the journal.
-    allocates: bool,
+    /// Whether any sample has been a write.
+    has_written: bool,
+    /// A bit for each of the last eight sampled writes that needed new blocks, after which a sync needs
+    /// the journal.
+    allocations: u8,
     /// The recent cost, on the local route, of a write's unit, a sync and a chain.
     local_write: i64,
     local_sync: i64,
@@ -190,7 +195,8 @@ impl Policy {
             allowance: 0,
             gain: 0,
             cached: 0,
-            allocates: false,
+            has_written: false,
+            allocations: 0,
             local_write: 2 * SYSTEM_CALL,
             local_sync: 2 * RELAY,
             local_chain: 8 * SYSTEM_CALL,
@@ -217,6 +223,7 @@ impl Policy {
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.last_sample, now)) as i64;
         let write_end = operation.offset.saturating_add(operation.len as u64);
         let grows = operation.kind == Kind::Write && write_end > self.facts.size;
+        self.has_written |= operation.kind == Kind::Write;
         if grows && operation.offset != u64::MAX {
             self.facts.allocated += write_end - operation.offset.max(self.facts.size);
             self.facts.size = write_end;
@@ -239,9 +246,12 @@ impl Policy {
         }
         let is_stale = now.saturating_sub(self.last_review) > REVIEW_EVERY;
         // The file may have blocks that the model has not seen written.
-        let may_be_hole = operation.kind == Kind::Write && !grows && self.allocates;
+        let may_overwrite = match self.crowded {
+            None => self.allocations != 0,
+            Some(_) => operation.kind == Kind::Write && !grows && self.allocations & 1 != 0,
+        };
         self.saving >= self.threshold()
-            || (is_stale && may_be_hole)
+            || (is_stale && may_overwrite)
             || (is_stale && self.crowded.is_some() && (self.is_direct || self.saving > 0))
             || (is_stale && self.is_crowded() && saving + weight * CONTEXT_SWITCHES > FLOOR)
     }
@@ -271,8 +281,11 @@ impl Policy {
             return Decision::Stay;
         };
         if self.crowded.is_none() {
-            // Until now the model has assumed the best.
-            self.saving = self.saving.min(0);
+            // Until now the model has assumed the best of the machine, and known nothing of the file.
+            (self.saving, self.allocations) = (self.saving.min(0), 0);
+        } else if facts.size > self.facts.size && !self.is_direct && !self.prefers_direct {
+            // Writes that were not sampled have grown it, and the syncs' saving was for them.
+            (self.saving, self.allocations) = (self.saving.min(0), self.allocations | 1);
         }
         self.learn(facts);
         if self.saving < self.threshold() {
@@ -322,7 +335,8 @@ impl Policy {
     /// The sample's time for each of the operations in flight, less any preemption.
     fn measured(&self, sample: &Sample) -> i64 {
         let Sample { operation, start, end, .. } = *sample;
-        let is_quick = self.facts.is_in_memory && operation.kind != Kind::Sync;
+        let is_quick =
+            self.facts.is_in_memory && operation.kind != Kind::Sync && !sample.was_relayed;
         let longest = DISK * operation.units() * if is_quick { 1 } else { 20 };
         let depth = if self.is_direct { operation.depth.max(1) } else { 1 };
         (end.saturating_sub(start) as i64 / depth as i64).min(longest)
@@ -348,7 +362,7 @@ impl Policy {
                 // The share of writes that land in holes is taken to be the holes' share of the file.
                 let hole_percent = 100 - (100 * allocated / size.max(1)).min(100) as i64;
                 let percent = if grows { 100 } else { hole_percent };
-                self.allocates = percent > 10;
+                self.allocations = self.allocations << 1 | u8::from(percent > 10);
                 if percent > 0 {
                     return (here - self.direct_in_memory(operation)).min(0)
                         - RELAY * percent / 100;
@@ -356,11 +370,11 @@ impl Policy {
                 average(&mut self.local_write, here / operation.units());
             }
             Kind::Resize => {
-                self.allocates = true;
+                self.allocations |= 1;
                 return -MOVE / PAYBACK;
             }
             Kind::Lock => return -MOVE / PAYBACK,
-            Kind::Sync if self.allocates => return -RELAY,
+            Kind::Sync if self.allocations != 0 => return -RELAY,
             Kind::Sync => average(&mut self.local_sync, here),
             Kind::Chain | Kind::CachedChain => average(&mut self.local_chain, here),
             Kind::Read => {}
@@ -391,7 +405,9 @@ impl Policy {
         };
         let there = match operation.kind {
             Kind::Resize | Kind::Lock => return MOVE / PAYBACK,
-            Kind::Sync if sample.was_relayed => return RELAY,
+            Kind::Sync if sample.was_relayed && !self.is_crowded() => return RELAY,
+            // A worker then waits for a CPU, and that is most of the time.
+            Kind::Sync | Kind::Write if sample.was_relayed && self.is_crowded() => return measured,
             Kind::Write if sample.was_relayed => return measured.min(RELAY),
             Kind::Sync if is_in_memory => return here - self.local_sync,
             Kind::Sync => return 0,
@@ -422,7 +438,9 @@ impl Policy {
 
     /// Going direct, which fills the read cache or loses the page cache: a copy of the file either way.
     fn price(&self) -> i64 {
-        MOVE + if self.prefers_direct { 0 } else { self.facts.allocated as i64 / 3 }
+        let is_slow = self.is_crowded() || (self.has_written && !self.facts.is_in_memory);
+        let copy = self.facts.allocated as i64 / 3;
+        if self.prefers_direct { MOVE } else { copy + if is_slow { SLOW_MOVE } else { MOVE } }
     }
 
     fn threshold(&self) -> i64 {
