@@ -12,6 +12,7 @@ mod fairness;
 mod functions;
 mod growth;
 mod idle;
+mod local_queue;
 mod locks;
 mod paper;
 mod preload;
@@ -40,6 +41,7 @@ pub(crate) const GROUPS: &[fn(&mut Suite)] = &[
     everyday::cells,
     scale::cells,
     preload::cells,
+    local_queue::cells,
     locks::cells,
     redb::cells,
     functions::cells,
