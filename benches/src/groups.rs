@@ -3,7 +3,7 @@
 mod asynchronous;
 mod attach;
 mod busy;
-mod cached;
+pub(crate) mod cached;
 pub(crate) mod chains;
 mod disks;
 mod everyday;

@@ -26,6 +26,7 @@ mod cell;
 pub mod child;
 mod cores;
 pub mod data;
+pub mod demo;
 mod groups;
 pub mod guest;
 mod lab;
@@ -45,7 +46,7 @@ use std::time::Duration;
 
 use byway_volume::interrupt;
 pub use cell::{Cell, Entry, Role};
-pub use groups::random::against_kernel;
+pub(crate) use groups::random::against_kernel;
 pub use lab::{Lab, Skip};
 pub use measure::{Contender, Meter, Sample, SelfTimed, measure, median};
 pub use outcome::{Figure, Machine, Outcome, Point, Results, Row};

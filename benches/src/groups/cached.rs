@@ -44,14 +44,14 @@ pub(super) fn cells(suite: &mut Suite) {
 }
 
 /// Opens a baseline's file, with all of it in the page cache.
-fn in_page_cache(path: &Path) -> Result<File> {
+pub(crate) fn in_page_cache(path: &Path) -> Result<File> {
     let file = data::open_plain(path, false)?;
     io::copy(&mut BufReader::with_capacity(MIB as usize, &file), &mut io::sink())?;
     Ok(file)
 }
 
 /// Reads at random until the read cache has the whole file.
-fn warm(data: &Dataset) -> Result<byway::File> {
+pub(crate) fn warm(data: &Dataset) -> Result<byway::File> {
     let status = || data.site.runtime.status().map(|status| status.cache);
     let why = "the read cache is smaller than the file";
     ensure!(status()?.limit_bytes > data.size + data.size / 16, Skip(why.into()));

@@ -130,7 +130,7 @@ impl Database {
 }
 
 /// Large aligned writes leave the file cached in large folios, which serve the kernel best.
-fn write(path: &Path, levels: u32) -> Result<()> {
+pub(crate) fn write(path: &Path, levels: u32) -> Result<()> {
     let file = std::fs::File::create(path)?;
     kv::create(BufWriter::with_capacity(8 << 20, &file), levels)?;
     Ok(file.sync_all()?)

@@ -4,15 +4,14 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
-use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 use byway::Runtime;
 use byway_benches::child::{self, Child, Role};
-use byway_benches::data::{self, Dataset, Shape};
+use byway_benches::data;
 use byway_benches::load::{Load, blocking};
-use byway_benches::{Backing, Cell, KIB, MIB, Options, Site};
-use byway_benches::{against_kernel, measure, size_name, table};
+use byway_benches::{Backing, Cell, KIB, MIB, Options, Site, Skip};
+use byway_benches::{demo, measure, table};
 use byway_volume::interrupt;
 use rustix::process::{Gid, Uid};
 
@@ -24,8 +23,6 @@ const USERS: [u32; 2] = [65534, 65533];
 /// No multiple of a sector, so that the two processes keep writing to the same blocks.
 const RECORD: usize = 1000;
 const RECORDS: u64 = 20_000;
-/// Larger than a processor's caches.
-const READ_FILE_SIZE: u64 = 256 * MIB;
 
 pub fn run() -> Result<()> {
     interrupt::catch()?;
@@ -35,7 +32,7 @@ pub fn run() -> Result<()> {
 
 fn direct() -> Result<()> {
     let options = Options::default();
-    let site = Site::new(&options, Backing::Ram, 2 * READ_FILE_SIZE + 32 * MIB, &[])
+    let site = Site::new(&options, Backing::Ram, 2 * demo::FILE_SIZE + 32 * MIB, &[])
         .context("the demo cannot start (`byway doctor` checks this host)")?;
     say!("Made an ext4 volume in RAM at {:?}; daemon {} serves it.", site.dir, site.daemon_pid)?;
     say!("The volume is the demo's own, so its daemon runs as with --trust-users.")?;
@@ -44,10 +41,11 @@ fn direct() -> Result<()> {
     let (direct, kernel) = (status.direct_ops, status.kernel_ops);
     say!("  The device served {direct} operations directly, and {kernel} were relayed.")?;
 
-    let data = Dataset::write(Rc::new(site), Shape::fresh(Backing::Ram, READ_FILE_SIZE))?;
-    let loads = [Load::read(512, 1), Load::read(4 * KIB, 1), Load::read(4 * KIB, 32)];
-    compare_reads(&loads, |load| against_kernel(&data, load, None))?;
-    Ok(say!("Byway's CPU time includes the daemon's, which polls on a core of its own.")?)
+    heading()?;
+    demo::cells(site, show)?;
+    Ok(say!(
+        "Byway's CPU time includes the daemon's, which polls on a core of its own for the device."
+    )?)
 }
 
 fn local() -> Result<()> {
@@ -59,26 +57,32 @@ fn local() -> Result<()> {
     )?;
     let dir = tempfile::Builder::new().prefix("byway-").tempdir()?;
     share(dir.path(), OsStr::new(""))?;
-    let (path, size) = (dir.path().join("data"), READ_FILE_SIZE / 4);
+    let (path, size) = (dir.path().join("data"), demo::FILE_SIZE / 4);
     data::write_file(&path, size, 1)?;
-    compare_reads(&[Load::read(4 * KIB, 1)], |load| {
-        let ours = blocking(Runtime::local().open(&path)?, load, size)?;
-        let theirs = blocking(fs::File::open(&path)?, load, size)?;
-        Ok(Cell::default()
-            .byway("File::read_at, local", ours)
-            .baseline("pread, page cache", theirs))
-    })
+    let load = Load::read(4 * KIB, 1);
+    let ours = blocking(Runtime::local().open(&path)?, load, size)?;
+    let theirs = blocking(fs::File::open(&path)?, load, size)?;
+    heading()?;
+    show("local, 4 KiB", Ok(Cell::default().byway("File::read_at", ours).baseline("pread", theirs)))
 }
 
-fn compare_reads(loads: &[Load], cell: impl Fn(Load) -> Result<Cell>) -> Result<()> {
-    say!("\nRandom reads, against the kernel's page cache:")?;
-    say!("{}", table::heading().trim_end_matches("target").trim_end())?;
-    let options = Options { rounds: 3, ..Options::default() };
-    for &load in loads {
-        let name = format!("{}, {} at a time", size_name(load.len as u64), load.depth);
-        say!("{}", measure(&name, cell(load)?, &options)?)?;
+fn heading() -> Result<()> {
+    say!("\nRandom reads, against hits in the kernel's page cache:")?;
+    Ok(say!("{}", table::heading().trim_end_matches("target").trim_end())?)
+}
+
+fn show(name: &str, cell: Result<Cell>) -> Result<()> {
+    let cell = match cell {
+        Err(error) if error.is::<Skip>() => return Ok(say!("{name}: not run, since {error}")?),
+        cell => cell?,
+    };
+    let mut outcome = measure(name, cell, &Options { rounds: 3, ..Options::default() })?;
+    if demo::was_disturbed(&outcome) {
+        outcome
+            .notes
+            .push("other work disturbed this figure; run it again on an idle machine".into());
     }
-    Ok(())
+    Ok(say!("{outcome}")?)
 }
 
 /// Has two processes fill one file, in alternate records, and check all of it; then checks it from outside.

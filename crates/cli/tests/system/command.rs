@@ -142,7 +142,10 @@ fn the_demo_runs_directly_and_cleans_up() -> Result<()> {
     let text = run(&mut contained(&["demo"])?)?;
     for user in [65534, 65533] {
         let line = format!("user {user}: read and verified all 20000 (route: direct)");
-        ensure!(text.contains(&line) && text.contains("io_uring"), "{text}");
+        ensure!(text.contains(&line), "{text}");
+    }
+    for part in ["cached, 512 B", "by the device", "io_uring", "one chain"] {
+        ensure!(text.contains(part), "{text}");
     }
     nothing_is_left()
 }
