@@ -29,7 +29,7 @@ RUN_TESTS_AS_ROOT ?= $(SUDO)
 # Cargo starts each test program through this.
 RUNNER := $(if $(RUN_TESTS_AS_ROOT),--config 'target."cfg(unix)".runner = "$(RUN_TESTS_AS_ROOT) -E"')
 
-.PHONY: demo test test-guest lint build-fuzz check-arm64 bench build package test-install demo-packages test-packages
+.PHONY: demo test test-guest lint build-fuzz check-arm64 bench build package test-install demo-packages test-packages arm64-packages
 
 demo: build
 	$(SUDO) $(TARGET)/release/byway demo
@@ -59,9 +59,7 @@ build-fuzz: test-packages
 	$(AS_CALLER) cp Cargo.lock fuzz/Cargo.lock
 	$(CARGO) build --manifest-path fuzz/Cargo.toml --target-dir $(TARGET)
 
-# Some dependencies compile C even for a check.
-check-arm64: test-packages
-	@SUDO='$(SUDO)' scripts/install-packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+check-arm64: test-packages arm64-packages
 	$(AS_CALLER) scripts/check-arm64
 
 package: test-packages
@@ -82,3 +80,7 @@ demo-packages:
 
 test-packages:
 	@SUDO='$(SUDO)' scripts/install-packages $(TEST_PACKAGES)
+
+# Some dependencies compile C even for a check.
+arm64-packages:
+	@SUDO='$(SUDO)' scripts/install-packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross

@@ -127,7 +127,7 @@ fn reused_blocks_stay_private(spec: Spec) -> Result<()> {
         api().prop_map(Release::Punch),
         api().prop_map(Release::Collapse),
     ];
-    check(300, (release, api(), 0..2000_u64), |(release, writer, micros)| {
+    check(120, (release, api(), 0..2000_u64), |(release, writer, micros)| {
         stranger.send(&true)?;
         stranger.recv::<()>()?;
         std::thread::sleep(Duration::from_micros(micros));

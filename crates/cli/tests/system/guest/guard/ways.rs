@@ -1,5 +1,7 @@
 //! Each way of freeing blocks behind the lease. These run with and without the BPF LSM.
 
+use std::time::{Duration, Instant};
+
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::Signal;
 
@@ -140,8 +142,13 @@ fn truncation_behind_the_lease_is_refused() -> Result<()> {
                 rustix::process::setpriority_process(Some(rustix::thread::gettid()), 19)?;
                 rustix::fs::open(&path, flags, Mode::empty())
             });
+            let start = Instant::now();
             while !opener.is_finished() {
                 file.route();
+                // Such an open may also wait on a lease that it never broke, until someone else does.
+                if start.elapsed() > patience(Duration::from_secs(1)) {
+                    drop(fs::File::open(&path));
+                }
             }
             opener.join().expect("no panic")
         });
