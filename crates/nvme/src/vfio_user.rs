@@ -84,7 +84,11 @@ impl DmaUnmap {
     pub fn iovas(&self) -> Option<Range<u64>> {
         match self.flags {
             DMA_UNMAP_ALL => Some(0..u64::MAX),
-            0 => Some(self.iova..self.iova.checked_add(self.size)?),
+            // QEMU unmaps everything in two halves, of which the second ends at 2^64.
+            0 => {
+                self.iova.checked_add(self.size.saturating_sub(1))?;
+                Some(self.iova..self.iova.saturating_add(self.size))
+            }
             _ => None,
         }
     }

@@ -7,6 +7,7 @@ use byway_client::host::iova;
 use byway_nvme::disk::{BAR_BYTES, RESUME, STATE_BYTES, Shape, Source};
 use byway_nvme::memory::SharedMemory;
 use byway_nvme::spec::{Command, PAGE, Status, admin, feature, nvm};
+use byway_nvme::vfio_user::{self as wire, IntoBytes};
 use byway_nvme::{control, registers};
 
 use super::*;
@@ -48,6 +49,8 @@ fn the_controller_is_as_the_host_left_it(is_guest: bool) -> Result<()> {
         host.with_admin(|host, it| host.submit(it, Command::new(admin::ASYNC_EVENT, 0)))?;
     let (page, unmapped) = (host.allocate(PAGE)?, host.allocate(PAGE)?);
     host.link.unmap(&unmapped)?;
+    let upper_half = wire::DmaUnmap { argsz: 24, flags: 0, iova: 1 << 63, size: 1 << 63 };
+    host.link.call(wire::DMA_UNMAP, upper_half.as_bytes(), &[])?;
 
     // Rings of four entries and three commands a round meet each restart at another place.
     for (round, end) in (2..).zip([Daemon::kill, Daemon::stop].repeat(2)) {
