@@ -218,16 +218,18 @@ impl Reader {
             && self.is_current(region)
     }
 
-    /// Asks for the word of the block at `offset` to be brought near.
+    /// Loads a byte at `offset`, and its block's word. Unlike a prefetch, a load is never dropped for
+    /// want of a translation.
     #[inline(always)]
-    pub fn prefetch_word(&self, offset: u64) {
+    pub fn touch(&self, offset: u64) {
         if let Some(region) = Region::load(&self.current).filter(|it| offset < it.capacity()) {
-            let at = WORDS_AT + (offset as usize >> block_shift()) * size_of::<u64>();
-            self.view(region, at as isize, 1).prefetch(1);
+            let word = WORDS_AT + (offset as usize >> block_shift()) * size_of::<u64>();
+            let _: u64 = self.view(region, word as isize, 8).read(0);
+            let _: u32 = self.bytes(region, offset & !3, 4).read(0);
         }
     }
 
-    /// The same for some bytes.
+    /// Asks for some bytes to be brought near.
     #[inline(always)]
     pub fn prefetch(&self, offset: u64, len: usize) {
         let end = offset.saturating_add(len as u64);

@@ -44,12 +44,15 @@ impl Hits {
         self.prefetched = self.prefetched.saturating_sub(1);
         if self.prefetched < BATCH / 2 && self.prefetched < self.slots.len() {
             let batch = self.prefetched..self.slots.len().min(self.prefetched + BATCH);
-            for (cache, offset, _) in self.slots.range(batch.clone()).filter_map(read) {
-                cache.prefetch(offset, 1);
-                cache.prefetch_word(offset);
+            for at in batch.clone() {
+                if let Some((cache, offset, _)) = read(&self.slots[at]) {
+                    cache.touch(offset);
+                }
             }
-            for (cache, offset, len) in self.slots.range(batch.clone()).filter_map(read) {
-                cache.prefetch(offset, len.min(HEAD));
+            for at in batch.clone() {
+                if let Some((cache, offset, len)) = read(&self.slots[at]) {
+                    cache.prefetch(offset, len.min(HEAD));
+                }
             }
             self.prefetched = batch.end;
         }
