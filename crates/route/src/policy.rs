@@ -160,6 +160,10 @@ pub struct Policy {
     gain: i64,
     /// The bytes of the file that the page cache has kept while it is direct.
     cached: u64,
+    /// The share of overwrites that land in holes, in percent.
+    hole_percent: i64,
+    /// The bytes that local overwrites have written since the last review.
+    overwritten: u64,
     /// Whether any sample has been a write.
     has_written: bool,
     /// A bit for each of the last eight sampled writes that needed new blocks, after which a sync needs
@@ -195,6 +199,8 @@ impl Policy {
             allowance: 0,
             gain: 0,
             cached: 0,
+            hole_percent: 0,
+            overwritten: 0,
             has_written: false,
             allocations: 0,
             local_write: 2 * SYSTEM_CALL,
@@ -227,6 +233,8 @@ impl Policy {
         if grows && operation.offset != u64::MAX {
             self.facts.allocated += write_end - operation.offset.max(self.facts.size);
             self.facts.size = write_end;
+        } else if operation.kind == Kind::Write && !grows && !self.is_direct {
+            self.overwritten += weight as u64 * operation.len as u64;
         }
         let saving = if self.prefers_direct && !grows && operation.kind != Kind::Sync {
             // No run of growing writes is under way, which decides the matter.
@@ -253,6 +261,7 @@ impl Policy {
         self.saving >= self.threshold()
             || (is_stale && may_overwrite)
             || (is_stale && self.crowded.is_some() && (self.is_direct || self.saving > 0))
+            || (is_stale && self.hole_percent > 0 && self.overwritten > 0)
             || (is_stale && self.is_crowded() && saving + weight * CONTEXT_SWITCHES > FLOOR)
     }
 
@@ -322,6 +331,15 @@ impl Policy {
     }
 
     fn learn(&mut self, facts: Facts) {
+        let percent = |part: u64, all: u64| (part.saturating_mul(100) / all.max(1)).min(100) as i64;
+        let holes = percent(facts.size.saturating_sub(facts.allocated), facts.size);
+        let filled = facts.allocated.saturating_sub(self.facts.allocated);
+        // A database's holes are mostly its unused tail, so new blocks are the better guide.
+        self.hole_percent = match std::mem::take(&mut self.overwritten) {
+            _ if holes == 0 || self.crowded.is_none() => holes,
+            0 => self.hole_percent,
+            written => percent(filled, written),
+        };
         let busy = u8::from(!facts.has_spare_cpu);
         self.crowded = Some(self.crowded.map_or(0xf * busy, |bits| (bits << 1 | busy) & 0xf));
         self.facts = facts;
@@ -355,13 +373,11 @@ impl Policy {
 
     fn saving_if_direct(&mut self, sample: &Sample, grows: bool) -> i64 {
         let (operation, here) = (&sample.operation, self.measured(sample));
-        let Facts { is_in_memory, size, allocated, .. } = self.facts;
+        let is_in_memory = self.facts.is_in_memory;
         let average = |mean: &mut i64, latest: i64| *mean += (latest - *mean) / 8;
         match operation.kind {
             Kind::Write => {
-                // The share of writes that land in holes is taken to be the holes' share of the file.
-                let hole_percent = 100 - (100 * allocated / size.max(1)).min(100) as i64;
-                let percent = if grows { 100 } else { hole_percent };
+                let percent = if grows { 100 } else { self.hole_percent };
                 self.allocations = self.allocations << 1 | u8::from(percent > 10);
                 if percent > 0 {
                     return (here - self.direct_in_memory(operation)).min(0)

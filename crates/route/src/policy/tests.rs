@@ -36,6 +36,8 @@ struct Simulation {
     /// What the clock would show had the file stayed local.
     baseline: u64,
     pause: u64,
+    /// Whether each write takes new blocks.
+    fills_holes: bool,
     moves: u32,
     random: u32,
 }
@@ -43,7 +45,16 @@ struct Simulation {
 impl Simulation {
     fn new(facts: Facts) -> Self {
         let policy = Policy::new(0, false);
-        Self { policy, facts, now: 0, baseline: 0, pause: 0, moves: 0, random: 1 }
+        Self {
+            policy,
+            facts,
+            now: 0,
+            baseline: 0,
+            pause: 0,
+            fills_holes: false,
+            moves: 0,
+            random: 1,
+        }
     }
 
     fn attached(facts: Facts, cached: u64) -> Self {
@@ -63,6 +74,9 @@ impl Simulation {
             let (start, is_direct) = (self.now + self.pause, self.policy.is_direct);
             self.now = start + if is_direct { direct } else { local };
             self.baseline += self.pause + local;
+            if self.fills_holes && operation.kind == Kind::Write {
+                self.facts.allocated += operation.len as u64;
+            }
             self.random = self.random.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
             let was_relayed = is_direct && operation.offset == u64::MAX;
             let end =
@@ -94,7 +108,6 @@ fn what_the_page_cache_does_well_stays_local() {
         (RAM, &[step(Kind::Read, 700, 1200)][..]),
         (RAM, &[append()]),
         (RAM, &[append(), commit]),
-        (Facts { allocated: MIB, ..RAM }, &[step(Kind::Write, 2500, 17_000)]),
         (BUSY, &[step(Kind::Write, 1100, 6000)]),
         (ON_DISK, &[step(Kind::Write, 1100, 40_000), commit]),
         (ON_DISK, &[step(Kind::Read, 5_000_000, 5_000_000)]),
@@ -103,6 +116,17 @@ fn what_the_page_cache_does_well_stays_local() {
         file.run(steps, 2000);
         assert_eq!(file.moves, 0, "{:?} with {facts:?}", steps[0].0);
     }
+}
+
+#[test]
+fn holes_keep_a_file_local_only_while_writes_land_in_them() {
+    let write = step(Kind::Write, 2500, 17_000);
+    let commit = [step(Kind::Write, 1100, 600), step(Kind::Sync, 40_000, 500)];
+    let sparse = Facts { size: 8192 * MIB, allocated: MIB, ..RAM };
+    let mut file = Simulation { fills_holes: true, ..Simulation::new(sparse) };
+    assert!(!file.run(&[write], 2000) && !file.run(&commit, 2000) && file.moves == 0);
+    file.fills_holes = false;
+    assert!(file.run(&commit, 10_000) && file.moves == 1);
 }
 
 #[test]
