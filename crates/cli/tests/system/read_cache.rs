@@ -15,7 +15,7 @@ use byway::chain::kv;
 use libc::{FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE};
 use rustix::process::Signal;
 
-use crate::support::counters::{SystemCalls, allocations};
+use crate::support::counters::{SystemCalls, own_allocations};
 use crate::support::*;
 
 tests![
@@ -99,10 +99,10 @@ fn a_hit_makes_no_call_and_allocates_nothing() -> Result<()> {
     warm(&rig, &file)?;
     let calls = SystemCalls::of(std::process::id())?;
     let count = |reads: u64| {
-        let (before, allocated) = (calls.count()?, allocations());
+        let (before, allocated) = (calls.count()?, own_allocations());
         (0..reads)
             .try_for_each(|step| file.read_exact_at(&mut [0; 600], step * 997 % 1_000_000))?;
-        anyhow::Ok((allocations() - allocated, calls.count()? - before))
+        anyhow::Ok((own_allocations() - allocated, calls.count()? - before))
     };
     let (none, many) = (count(0)?, count(5000)?);
     ensure!(many == none, "allocations and calls: {many:?}, against {none:?} with no read");

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use byway_client::{BUFFER, Control, Served};
 use byway_route::{Kind, Operation};
 use rustix::fs::OFlags;
-use rustix::io::Errno;
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
 use super::File;
 
@@ -72,6 +72,25 @@ impl File {
             },
         );
         served.result
+    }
+
+    /// Reads a local file from the page cache, unless that would wait.
+    pub(crate) fn read_without_waiting(&self, into: &mut [u8], offset: u64) -> Option<usize> {
+        let (binding, mut total) = (self.binding(), 0);
+        // To this call, an offset of all ones means the position.
+        if offset > i64::MAX as u64 || binding.flags().contains(OFlags::DIRECT) {
+            return None;
+        }
+        // Only a read of nothing tells the end of the file from the end of what is cached.
+        while binding.stays_local() {
+            let (rest, at) = (&mut [IoSliceMut::new(&mut into[total..])], offset + total as u64);
+            let len = preadv2(binding.descriptor(), rest, at, ReadWriteFlags::NOWAIT).ok()?;
+            total += len;
+            if len == 0 || total == into.len() {
+                return Some(total);
+            }
+        }
+        None
     }
 
     #[inline]

@@ -55,6 +55,17 @@ impl Queue {
         }
         let fd = types::Fd(file.binding().descriptor().as_raw_fd());
         let timer = file.binding().timer(self.slots[index].operation(self.in_flight));
+        // The ring would make the same copy before it returned, and take a quarter longer.
+        if let Op::Read = op
+            && let Some(len) =
+                file.read_without_waiting(&mut self.buffers.get_mut(index)[..len], offset)
+        {
+            if let Some(timer) = timer {
+                file.binding().record(timer.stop(self.in_flight, false), false);
+            }
+            self.finish(Completion { slot: index, result: Ok(len) });
+            return true;
+        }
         if self.local.ring.is_none() {
             self.local.ring = IoUring::new(self.slots.len().next_power_of_two() as u32).ok();
             self.local.is_refused = self.local.ring.is_none() || self.watch_sources().is_err();

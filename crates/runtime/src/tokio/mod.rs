@@ -20,10 +20,10 @@
 //! operation that the page cache cannot answer at once, runs on the blocking pool.
 
 mod blocking;
+mod bounce;
 mod chain;
 mod driver;
 mod engine;
-mod local;
 mod slots;
 mod stream;
 mod transfer;

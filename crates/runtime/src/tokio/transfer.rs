@@ -12,8 +12,8 @@ use byway_nvme::vendor::Handle;
 use byway_route::{Kind, Operation};
 
 use super::blocking::{DropElsewhere, unblock};
+use super::bounce::Bounce;
 use super::engine::{Engine, Exchange, Job};
-use super::local::{self, Bounce};
 use super::slots::{LARGE, Output};
 
 /// A result, or `None` if the operation must go by another route.
@@ -201,10 +201,12 @@ impl Shared {
         }
     }
 
+    /// Reads a local file in this task. The blocking pool takes twenty times as long.
     async fn read_page_cache(&self, into: &mut [u8], offset: u64, depth: usize) -> Option<usize> {
         tokio::task::coop::consume_budget().await;
         let timer = self.timer(Kind::Read, offset, into.len(), depth);
-        let len = local::read_cached(self.blocking(), into, offset)?;
+        let len =
+            (into.len() <= LARGE).then(|| self.blocking().read_without_waiting(into, offset))??;
         if let Some(timer) = timer {
             self.record(timer, None, false).await;
         }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "a global allocator, and perf_event_open")]
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::FromRawFd;
@@ -14,6 +15,10 @@ use super::{scratch, skip};
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 
+thread_local! {
+    static OWN_ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
 struct Counting;
 
 #[global_allocator]
@@ -23,6 +28,7 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
+        OWN_ALLOCATIONS.set(OWN_ALLOCATIONS.get() + 1);
         // SAFETY: the caller's promises are passed on.
         unsafe { System.alloc(layout) }
     }
@@ -36,6 +42,11 @@ unsafe impl GlobalAlloc for Counting {
 /// How often this process has allocated.
 pub fn allocations() -> u64 {
     ALLOCATIONS.load(Relaxed)
+}
+
+/// How often this thread has.
+pub fn own_allocations() -> u64 {
+    OWN_ALLOCATIONS.get()
 }
 
 /// Counts the system calls of a process's present threads, without slowing them as ptrace would.

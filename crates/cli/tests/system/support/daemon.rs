@@ -9,7 +9,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use byway::{File, Route, Runtime};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use super::{Api, Client, Spec, Volume, Who, byway, eventually, ext4, runner, scratch};
 
@@ -95,7 +95,13 @@ impl Daemon {
 
     pub fn signal(&self, signal: Signal) -> Result<()> {
         let process = self.process.as_ref().context("the daemon is not running")?;
-        Ok(kill_process(Pid::from_child(process), signal)?)
+        let pid = Pid::from_child(process);
+        kill_process(pid, signal)?;
+        if signal == Signal::STOP {
+            let options = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            waitid(WaitId::Pid(pid), options)?;
+        }
+        Ok(())
     }
 
     /// Ends the daemon with SIGKILL.
