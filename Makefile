@@ -54,7 +54,7 @@ lint: test-packages
 	$(CARGO) clippy --workspace --all-targets $(FEATURES) -- -D warnings
 	$(CARGO) --config 'build.rustdocflags = ["-D", "warnings"]' doc --workspace --no-deps $(FEATURES)
 
-# On stable Rust and in the tests' target folder, so that little is built again. Nothing is fuzzed.
+# On stable Rust, and in the target folder of whatever else is built. Nothing is fuzzed.
 build-fuzz: test-packages
 	$(AS_CALLER) cp Cargo.lock fuzz/Cargo.lock
 	$(CARGO) build --manifest-path fuzz/Cargo.toml --target-dir $(TARGET)

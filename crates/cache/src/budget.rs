@@ -101,6 +101,8 @@ impl Account {
         let has_spare = self.read_ahead.len() > kept;
         let (chunk, whole) = match self.read_ahead.pop_front_if(|it| has_spare || is_due(it)) {
             Some(chunk) => (Some(chunk), true),
+            // In a small cache, a scan would otherwise age all the rest.
+            None if 4 * self.read_ahead.len() >= self.chunks() => return false,
             None => {
                 while self.idle.len() as u64 * EIGHTH < self.chunks() as u64
                     && let Some(chunk) = self.active.pop_front()

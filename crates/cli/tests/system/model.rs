@@ -195,8 +195,8 @@ fn run_cases(spec: Spec, api: Api, cases: u32) -> Result<()> {
     let World { rig, processes, twins, direct, asked, hits, .. } = world;
     let one_in = if api == Api::Byway { 2 } else { 10 };
     ensure!(direct * one_in > asked, "files were direct only {direct} times of {asked}");
-    // Hits are reported some hundreds at a time, which a run of a few cases may not reach.
-    ensure!(hits > 0 || asked < 200, "no read hit the read cache");
+    // Hits are reported some hundreds at a time, which a few cases, or a few direct files, may not reach.
+    ensure!(hits > 0 || asked < 200 || api != Api::Byway, "no read hit the read cache");
     drop((processes, twins));
     rig.check().map(drop)
 }
