@@ -168,7 +168,8 @@ fn pread(lab: &mut Lab) -> Result<Cell> {
     let library =
         blocking(data::open_direct(&data.site.runtime, &copy)?, Load::read(4 * KIB, 1), size)?;
     warm(&data.ours)?;
-    request(&pair.0[0], 'r').run(200_000, &Meter::new(vec![]))?;
+    // Enough for the file to earn its move.
+    request(&pair.0[0], 'r').run(size / 100, &Meter::new(vec![]))?;
     warm(&data.plain)?;
     Ok(pair.cell('r').target(1.2).reference("File::read_at, O_DIRECT", library))
 }
@@ -205,7 +206,9 @@ fn fio(lab: &mut Lab, arguments: &str, target: f64) -> Result<Cell> {
     let contender = |mut command: Command, path: &PathBuf| -> Result<_> {
         command.args(["fio", "--name=job", "--output-format=json", "--group_reporting"]);
         command.args(["--invalidate=0", "--norandommap", "--randrepeat=0", "--gtod_reduce=1"]);
-        command.args(["--time_based", "--ramp_time=400ms", "--runtime=500ms"]);
+        command.args(["--time_based", "--runtime=500ms"]);
+        // Long enough for the file to earn its move.
+        command.arg(format!("--ramp_time={}ms", 400 + data.size / 100_000));
         command
             .args(arguments.split(' '))
             .arg("--filename")

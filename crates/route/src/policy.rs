@@ -242,7 +242,8 @@ impl Policy {
         } else if self.is_direct {
             let saving = weight * self.saving_if_local(&sample, weight);
             self.gain -= saving;
-            let allowed = if operation.kind.reads() { saving.clamp(0, self.allowance) } else { 0 };
+            let is_miss = operation.kind.reads() && !sample.was_relayed;
+            let allowed = if is_miss { saving.clamp(0, self.allowance) } else { 0 };
             self.allowance -= allowed;
             saving - allowed
         } else {

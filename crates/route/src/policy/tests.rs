@@ -166,6 +166,19 @@ fn steady_reads_earn_the_read_cache_and_keep_it_while_it_fills() {
 }
 
 #[test]
+fn relayed_reads_do_not_wait_for_the_read_cache() {
+    let mut file = Simulation::new(Facts { fits_in_cache: true, ..RAM });
+    let read = step(Kind::Read, 700, 3000);
+    assert!((0..400).any(|_| file.run(&[read], 1)));
+    let relayed =
+        Sample { operation: read.0, start: file.now, end: file.now + 3000, was_relayed: true };
+    for _ in 0..20 {
+        file.policy.record(relayed);
+    }
+    assert_eq!(file.policy.review(file.now, Some(RAM)), Decision::Local { refill: false });
+}
+
+#[test]
 fn a_saving_that_the_program_would_not_notice_moves_nothing() {
     let mut file = Simulation { pause: 50_000, ..Simulation::new(RAM) };
     assert!(!file.run(&[step(Kind::Write, 1300, 600)], 60_000) && file.moves == 0);
