@@ -120,11 +120,21 @@ fn a_guests_queued_writes_spare_an_outsiders_data() -> Result<()> {
 
 fn preallocation_stops() -> Result<()> {
     let rig = Rig::on(xfs_on_disk())?;
-    let (path, mut client) = (rig.volume.file("file", &[])?, rig.client(Who::Same)?);
-    client.open_direct(0, &path, Flags::BOTH)?;
-    client.start(0, Op::PreallocateWritten(200 * MIB))?;
-    eventually("the file grows", || Ok(fs::metadata(&path)?.len() > 0))?;
-    drop(client);
+    let kill_while_it_grows = |name| {
+        let (path, mut client) = (rig.volume.file(name, &[])?, rig.client(Who::Same)?);
+        client.open_direct(0, &path, Flags::BOTH)?;
+        client.start(0, Op::PreallocateWritten(200 * MIB))?;
+        eventually("the file grows", || Ok(fs::metadata(&path)?.len() > 0))?;
+        anyhow::Ok(path)
+    };
+    // Nobody opens this one, so its lease stays. Only the 4 MiB that were being written may follow.
+    let path = kill_while_it_grows("alone")?;
+    let at_death = fs::metadata(&path)?.len();
+    await_closed(&rig)?;
+    ensure!(fs::metadata(&path)?.len() <= at_death + 4 * MIB, "it grew on from {at_death} bytes");
+    fs::remove_file(path)?;
+
+    let path = kill_while_it_grows("file")?;
     fs::write(&path, "new")?;
     await_closed(&rig)?;
     same(&fs::read(&path)?, b"new")
