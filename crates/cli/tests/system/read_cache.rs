@@ -177,6 +177,7 @@ fn each_change_is_seen(spec: Spec) -> Result<()> {
         Op::SetLen(900 * KIB + 1),
         Op::SetLen(MIB),
         write(MIB, 256 * KIB),
+        write(MIB + 256 * KIB, 10),
     ];
     for by_outsider in [false, true] {
         for change in &changes {
