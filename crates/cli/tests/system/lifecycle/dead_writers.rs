@@ -124,17 +124,22 @@ fn preallocation_stops() -> Result<()> {
         let (path, mut client) = (rig.volume.file(name, &[])?, rig.client(Who::Same)?);
         client.open_direct(0, &path, Flags::BOTH)?;
         client.start(0, Op::PreallocateWritten(200 * MIB))?;
-        eventually("the file grows", || Ok(fs::metadata(&path)?.len() > 0))?;
-        anyhow::Ok(path)
+        let has_grown = || fs::metadata(&path).is_ok_and(|file| file.len() > 0);
+        eventually("the file grows", || Ok((0..100_000).any(|_| has_grown())))?;
+        // The daemon could otherwise finish in the time that a kill takes.
+        rig.daemon.signal(rustix::process::Signal::STOP)?;
+        drop(client);
+        let at_death = fs::metadata(&path)?.len();
+        rig.daemon.signal(rustix::process::Signal::CONT)?;
+        anyhow::Ok((path, at_death))
     };
     // Nobody opens this one, so its lease stays. Only the 4 MiB that were being written may follow.
-    let path = kill_while_it_grows("alone")?;
-    let at_death = fs::metadata(&path)?.len();
+    let (path, at_death) = kill_while_it_grows("alone")?;
     await_closed(&rig)?;
     ensure!(fs::metadata(&path)?.len() <= at_death + 4 * MIB, "it grew on from {at_death} bytes");
     fs::remove_file(path)?;
 
-    let path = kill_while_it_grows("file")?;
+    let (path, _) = kill_while_it_grows("file")?;
     fs::write(&path, "new")?;
     await_closed(&rig)?;
     same(&fs::read(&path)?, b"new")
