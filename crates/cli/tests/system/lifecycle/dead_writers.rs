@@ -135,7 +135,12 @@ fn preallocation_stops() -> Result<()> {
     };
     // Nobody opens this one, so its lease stays. Only the 4 MiB that were being written may follow.
     let (path, at_death) = kill_while_it_grows("alone")?;
-    await_closed(&rig)?;
+    let descriptors = format!("/proc/{}/fd", rig.daemon.pid());
+    eventually("the daemon has closed the file", || {
+        let mut open =
+            fs::read_dir(&descriptors)?.filter_map(|it| fs::read_link(it.ok()?.path()).ok());
+        Ok(!open.any(|target| target == path))
+    })?;
     ensure!(fs::metadata(&path)?.len() <= at_death + 4 * MIB, "it grew on from {at_death} bytes");
     fs::remove_file(path)?;
 
