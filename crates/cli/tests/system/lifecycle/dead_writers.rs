@@ -31,8 +31,13 @@ const LEN: u64 = MIB;
 const DEAD: u8 = 0xDD;
 
 /// Waits until the daemon has closed every file, and so has nothing left to write.
+/// The status drops a dead client's files before their last commands have ended.
 fn await_closed(rig: &Rig) -> Result<()> {
-    eventually("the daemon has closed the file", || Ok(rig.rt.status()?.files.is_empty()))
+    eventually("the daemon has closed the file", || {
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", rig.daemon.pid()))?;
+        let mut open = descriptors.filter_map(|it| fs::read_link(it.ok()?.path()).ok());
+        Ok(!open.any(|target| target.starts_with(rig.volume.dir()) && target.is_file()))
+    })
 }
 
 fn make_holes(path: &Path) -> Result<()> {
@@ -135,12 +140,7 @@ fn preallocation_stops() -> Result<()> {
     };
     // Nobody opens this one, so its lease stays. Only the 4 MiB that were being written may follow.
     let (path, at_death) = kill_while_it_grows("alone")?;
-    let descriptors = format!("/proc/{}/fd", rig.daemon.pid());
-    eventually("the daemon has closed the file", || {
-        let mut open =
-            fs::read_dir(&descriptors)?.filter_map(|it| fs::read_link(it.ok()?.path()).ok());
-        Ok(!open.any(|target| target == path))
-    })?;
+    await_closed(&rig)?;
     ensure!(fs::metadata(&path)?.len() <= at_death + 4 * MIB, "it grew on from {at_death} bytes");
     fs::remove_file(path)?;
 
