@@ -242,4 +242,9 @@ BYWAY_STANDARD(int, memcmp, const void *, const void *)
 	}                                                                         \
 	BYWAY_INLINE BYWAY_NO_BUILTIN int name##_hop(struct byway_chain *chain)
 
+/* Unoptimised, clang's BPF back end folds loads of constants, and gets some of them wrong. */
+#if defined(__bpf__) && !defined(__OPTIMIZE__) && !defined(BYWAY_ALLOW_O0)
+#error "compile with -O2: without it, clang can emit wrong BPF code"
+#endif
+
 #endif

@@ -102,4 +102,9 @@ BYWAY_INLINE int byway_fail(struct byway_request *request, __u16 status)
 	}                                                                         \
 	BYWAY_INLINE int name##_body(struct byway_request *request)
 
+/* Unoptimised, clang's BPF back end folds loads of constants, and gets some of them wrong. */
+#if defined(__bpf__) && !defined(__OPTIMIZE__) && !defined(BYWAY_ALLOW_O0)
+#error "compile with -O2: without it, clang can emit wrong BPF code"
+#endif
+
 #endif

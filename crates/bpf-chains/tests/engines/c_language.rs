@@ -7,6 +7,7 @@ use crate::support::*;
 tests![
     initial_values_can_be_addresses,
     what_cannot_run_is_refused_by_name,
+    an_unoptimised_build_is_refused,
     a_frame_that_clang_does_not_see_overrun_is_refused,
     local_variables_keep_their_alignment,
     unreachable_code_links_and_is_a_fault_if_reached,
@@ -50,6 +51,19 @@ fn initial_values_can_be_addresses() -> Outcome {
         assert_eq!(run(&function, b"QFI", &[]), Ok(vec![3, 3]));
         assert_eq!(run(&function, b"none", &[]), Ok(vec![0, 0]));
     }
+    Ok(())
+}
+
+fn an_unoptimised_build_is_refused() -> Outcome {
+    need_tool("clang")?;
+    // With `-O0 -mcpu=v4`, clang 19 loses the sign.
+    let source = "static const union { __u64 word; signed char bytes[8]; } value = { 0x8000 };
+        static long second(void) { return value.bytes[1]; }
+        BYWAY_CHAIN(sign, chain) { *(long *)chain->scratch = second(); return byway_done(chain, 8); }";
+    let messages = try_compile("clang", &["-UBYWAY_ALLOW_O0", "-O0"], source).unwrap_err();
+    assert!(messages.contains("compile with -O2"), "{messages}");
+    let function = link(&["-UBYWAY_ALLOW_O0", "-O1"], source)?;
+    assert_eq!(outcome(&function, b"x", &[]), Ok((-128i64).to_le_bytes().into()));
     Ok(())
 }
 

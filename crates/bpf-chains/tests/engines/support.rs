@@ -38,6 +38,8 @@ pub fn try_compile(clang: &str, flags: &[&str], source: &str) -> Result<Vec<u8>,
     std::fs::write(dir.path().join("test.c"), source).unwrap();
     let mut clang = Command::new(clang);
     clang.args(["-target", "bpf", "-O2", "-fno-crash-diagnostics", "-c", "test.c", "-o", "-"]);
+    // The linker is tested on unoptimised code too.
+    clang.arg("-DBYWAY_ALLOW_O0");
     clang.args(["-include", &format!("{CRATE}/include/byway.h")]).args(flags);
     let output = clang.current_dir(&dir).output().unwrap();
     let messages = String::from_utf8_lossy(&output.stderr).into();
