@@ -113,7 +113,7 @@ fn main() -> Result<()> {
         ("the chain, 32 at a time", Box::new(queued)),
         ("SQLite, one at a time", sqlite(&theirs, "", 1)?),
         ("SQLite, 32 in a transaction", sqlite(&theirs, "", DEPTH)?),
-        // A chain takes no locks, so these two are the like-for-like baselines.
+        // A `Table` locks the file once, so these two are the like-for-like baselines.
         ("SQLite, all in one transaction", sqlite(&theirs, "", usize::MAX)?),
         ("SQLite, the same with mmap", sqlite(&theirs, mmap, usize::MAX)?),
     ];

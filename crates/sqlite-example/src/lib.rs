@@ -3,7 +3,7 @@
 //! The function in `program/sqlite_row.c` walks a table's b-tree and the row's overflow pages. A
 //! record of up to 65,480 bytes takes one command, and a longer one another for each 65,480 more.
 //!
-//! A chain takes no locks, so nothing may write the database meanwhile.
+//! A [`Table`] gives the rows as they were when it was opened, or an error.
 //!
 //! ```no_run
 //! use byway_sqlite_example::Table;

@@ -1,29 +1,46 @@
 //! Finds a table in a database, and looks its rows up.
 
+use std::fs::TryLockError;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::time::SystemTime;
 
-use byway::{File, Queue, Runtime};
+use byway::{File, LockKind, Queue, Runtime};
 
 use crate::lookup::{Lookup, Outcome, Tree};
 use crate::{Record, Value, damaged, invalid};
 
 /// The types of an index's interior and leaf pages, which a `WITHOUT ROWID` table has too.
 const INDEX_PAGES: [u8; 2] = [2, 10];
+/// The bytes of SQLite's PENDING and SHARED locks (`PENDING_BYTE` and `SHARED_FIRST` in its `os.h`).
+const PENDING: Range<u64> = 0x4000_0000..0x4000_0001;
+const SHARED: Range<u64> = 0x4000_0002..0x4000_0200;
+/// Where the header has the file format's read version, and the one that means WAL mode.
+const READ_VERSION_AT: u64 = 19;
+const WAL: u8 = 2;
 
 /// One table of an open database.
+///
+/// It holds SQLite's shared lock, as a read transaction does, so writers get `SQLITE_BUSY`. In WAL mode
+/// that stops neither a commit nor a checkpoint, and once a checkpoint has changed the file, lookups fail.
 pub struct Table {
     file: File,
     tree: Tree,
+    /// In WAL mode, the file's mtime at the open.
+    modified: Option<SystemTime>,
 }
 
 impl Table {
     /// Opens the database at `path`, and finds the table `name` in its schema.
     pub fn open(runtime: &Runtime, path: impl AsRef<Path>, name: &str) -> io::Result<Self> {
         let path = path.as_ref().canonicalize()?;
-        check_journals(&path)?;
         let file = runtime.open(&path)?;
+        lock(&file)?;
+        let (modified, mut version) = (file.metadata()?.modified()?, [0]);
+        check_journals(&path)?;
+        file.read_at(&mut version, READ_VERSION_AT)?;
         let schema = schema_tree(&file)?;
         let tree = Tree { root: root_page(&file, &schema, name)?, ..schema };
         let mut page_type = [0];
@@ -32,7 +49,7 @@ impl Table {
         if INDEX_PAGES.contains(&page_type[0]) {
             return Err(invalid(format!("the table {name:?} is WITHOUT ROWID")));
         }
-        Ok(Self { file, tree })
+        Ok(Self { file, tree, modified: (version == [WAL]).then_some(modified) })
     }
 
     /// The database's file.
@@ -42,7 +59,9 @@ impl Table {
 
     /// The row with this rowid.
     pub fn get(&self, rowid: i64) -> io::Result<Option<Record<'static>>> {
-        Ok(Lookup::new(&self.tree, rowid).finish(&self.file)?.record())
+        let outcome = Lookup::new(&self.tree, rowid).finish(&self.file);
+        self.check_unchanged()?;
+        Ok(outcome?.record())
     }
 
     /// Looks up as many rows at once as `queue` has slots, and passes each to `each` as it comes.
@@ -63,6 +82,7 @@ impl Table {
             }
             while let Some(done) = queue.wait() {
                 let lookup = &mut slots[done.slot];
+                self.check_unchanged()?;
                 if let Some(outcome) = lookup.advance(done.result, queue.buffer(done.slot))? {
                     each(lookup.rowid(), outcome.record())?;
                     let Some(next) = waiting.next() else { continue };
@@ -74,6 +94,29 @@ impl Table {
         };
         run().inspect_err(|_| while queue.wait().is_some() {})
     }
+
+    /// For after a chain: Linux sets mtime before it changes any byte.
+    fn check_unchanged(&self) -> io::Result<()> {
+        match self.modified {
+            Some(modified) if self.file.metadata()?.modified()? != modified => {
+                Err(io::Error::other("a checkpoint has changed the database; open it again"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Takes the shared lock as SQLite does, by way of the byte that a waiting writer holds.
+fn lock(file: &File) -> io::Result<()> {
+    for bytes in [PENDING, SHARED] {
+        file.try_lock_range(bytes, LockKind::Shared).map_err(|error| match error {
+            TryLockError::WouldBlock => {
+                io::Error::new(io::ErrorKind::ResourceBusy, "the database is being written")
+            }
+            TryLockError::Error(error) => error,
+        })?;
+    }
+    file.unlock_range(PENDING)
 }
 
 /// Refuses a database whose file alone is not its committed state.

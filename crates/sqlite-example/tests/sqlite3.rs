@@ -13,8 +13,8 @@ mod rows {
     use std::path::Path;
     use std::process::Command;
 
-    use byway::Runtime;
     use byway::chain::Function;
+    use byway::{LockKind, Runtime};
     use byway_sqlite_example::{BUFFER_BYTES, Record, Table, Value};
 
     use crate::runner::{Outcome, Skip, tests};
@@ -31,6 +31,8 @@ mod rows {
         match_sqlite3(32768, 0),
         match_sqlite3(65536, 0),
         what_cannot_be_read_is_refused_by_name,
+        a_writer_is_kept_out,
+        a_checkpoint_fails_later_lookups,
         a_damaged_file_gives_errors,
         the_object_matches_its_source,
     ];
@@ -131,6 +133,42 @@ mod rows {
             let path = dir.path().join("db");
             sqlite3(&path, &[&format!("PRAGMA journal_mode = {mode}; CREATE TABLE t(a)")])?;
             assert!(Table::open(&Runtime::local(), &path, "t").unwrap().get(1).unwrap().is_none());
+        }
+        Ok(())
+    }
+
+    fn a_writer_is_kept_out() -> Outcome {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, runtime) = (dir.path().join("db"), Runtime::local());
+        sqlite3(&path, &["CREATE TABLE t(a); INSERT INTO t VALUES (1)"])?;
+        let table = Table::open(&runtime, &path, "t").unwrap();
+        let refusal = Command::new("sqlite3").arg(&path).arg("DELETE FROM t").output().unwrap();
+        assert!(String::from_utf8_lossy(&refusal.stderr).contains("database is locked"));
+        assert_eq!(sqlite3(&path, &["SELECT a FROM t"])?, "1\n");
+        assert!(table.get(1).unwrap().is_some());
+        drop(table);
+
+        let writer = runtime.options().write(true).open(&path).unwrap();
+        writer.lock_range(0x4000_0000..=0x4000_0000, LockKind::Exclusive).unwrap();
+        let error = Table::open(&runtime, &path, "t").err().unwrap();
+        assert_eq!(error.kind(), std::io::ErrorKind::ResourceBusy);
+        Ok(())
+    }
+
+    fn a_checkpoint_fails_later_lookups() -> Outcome {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, runtime) = (dir.path().join("db"), Runtime::local());
+        sqlite3(
+            &path,
+            &["PRAGMA journal_mode = WAL; CREATE TABLE t(a); INSERT INTO t VALUES (1)"],
+        )?;
+        let table = Table::open(&runtime, &path, "t").unwrap();
+        sqlite3(&path, &["DELETE FROM t"])?;
+        assert!(table.get(1).unwrap().is_some());
+        sqlite3(&path, &["PRAGMA wal_checkpoint"])?;
+        let mut queue = runtime.queue(1, BUFFER_BYTES).unwrap();
+        for error in [table.get(1).err(), table.get_many(&mut queue, [1], |_, _| Ok(())).err()] {
+            assert!(error.unwrap().to_string().contains("a checkpoint has changed"));
         }
         Ok(())
     }
