@@ -1,6 +1,7 @@
 //! Checks the descriptor that a client sends as proof of its access to a file.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use byway_iommu_model::Access;
 use byway_nvme::control::Reason;
@@ -15,7 +16,7 @@ use crate::served::ServedDir;
 /// A file that a client has shown that it may use.
 #[derive(Debug)]
 pub struct Admission<'d> {
-    pub dir: &'d ServedDir,
+    pub dir: &'d Arc<ServedDir>,
     pub inode: Inode,
     /// The file as the daemon's own mount shows it, as an `O_PATH` descriptor.
     pub path: OwnedFd,
@@ -44,7 +45,7 @@ pub fn identify(
 
 /// Admits the file, or says why it stays local.
 pub fn admit<'d>(
-    dirs: &'d [ServedDir],
+    dirs: &'d [Arc<ServedDir>],
     proof: BorrowedFd<'_>,
 ) -> Result<Result<Admission<'d>, Reason>, Refusal> {
     let (flags, (kind, inode)) = (rustix::fs::fcntl_getfl(proof)?, identify(proof, "")?);

@@ -5,21 +5,25 @@ use std::path::PathBuf;
 
 use byway_nvme_emu::Timing;
 
-use crate::TenantConfig;
+use crate::{SocketAccess, TenantConfig};
 
 /// What a [`Daemon`](crate::Daemon) serves, and how.
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The folders whose files may take the direct route.
     pub dirs: Vec<PathBuf>,
+    /// Takes an empty folder on the root file system for a mount point whose volume is yet to come.
+    pub expects_mounts: bool,
+    /// Opens every block device only to read, so that writes to its files are relayed.
+    pub read_only_devices: bool,
     /// Lets a file be direct where the guard cannot load, whoever may write it. Each such user could
     /// then reach other files of the volume.
     pub trust_users: bool,
     /// Where to listen.
     pub socket: PathBuf,
-    /// The socket's permissions. Any user may connect by default, since a client can reach only the
+    /// Who may connect. Any user may by default, since a client can reach only the
     /// files that the kernel lets it open.
-    pub socket_mode: u32,
+    pub socket_access: SocketAccess,
     /// How many threads serve queues.
     pub pollers: NonZeroUsize,
     /// The CPUs to pin them to, one each and round again. They are not pinned by default.
@@ -41,9 +45,11 @@ impl Config {
     pub fn new(dirs: Vec<PathBuf>, socket: PathBuf) -> Self {
         Self {
             dirs,
+            expects_mounts: false,
+            read_only_devices: false,
             trust_users: false,
             socket,
-            socket_mode: 0o666,
+            socket_access: SocketAccess { mode: 0o666, group: None },
             pollers: NonZeroUsize::MIN,
             poller_cpus: Vec::new(),
             poller_nice: -20,

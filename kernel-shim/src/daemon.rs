@@ -1,35 +1,37 @@
-//! Starting and stopping the daemon, and letting clients in.
+//! Starting, reloading and stopping the daemon, and letting clients in.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::net::Shutdown;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use byway_cache::Cache;
 use byway_nvme::control::{self, Reply};
 use byway_nvme::losses::Losses;
-use byway_nvme_emu::{Claim, Device, Hold, OpCounts, spawn_vital};
-use byway_os::socket::SocketName;
-use parking_lot::{Condvar, Mutex};
-use rustix::event::{PollFd, PollFlags, poll};
+use byway_nvme_emu::{Claim, Device, OpCounts, spawn_vital};
+use parking_lot::{Condvar, Mutex, RwLock};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::credentials::Credentials;
 use crate::error::Refusal;
-use crate::files::{Files, start_services};
+use crate::files::Files;
+use crate::folders::{Folder, Folders};
+use crate::listener::Listeners;
 use crate::monitor::Monitor;
 use crate::pool::{Pool, STALL};
-use crate::served::{self, ServedDir};
+use crate::reload::{Asker, Reloads};
+use crate::served::ServedDir;
 use crate::session::Session;
 use crate::sys::has_event;
 use crate::sys::process::peer_pidfd;
-use crate::tenant::{Tenant, Tenants};
+use crate::tenant::{self, Tenants};
 use crate::watchdog::Watchdog;
 use crate::{Config, Members, Observer, StartError};
 
@@ -46,7 +48,7 @@ pub struct Clients {
 /// What every client's thread uses.
 #[derive(Debug)]
 pub struct Shared {
-    pub dirs: Vec<ServedDir>,
+    pub folders: RwLock<Vec<Folder>>,
     pub files: Arc<Files>,
     pub cache: Option<Arc<Cache>>,
     pub tenants: Tenants,
@@ -54,6 +56,7 @@ pub struct Shared {
     pub routed: crate::session::routing::RoutedDisks,
     /// For work that may block and belongs to no volume.
     pub pool: Arc<Pool>,
+    pub reloads: Reloads,
     client_left: Condvar,
 }
 
@@ -64,11 +67,21 @@ pub struct Shared {
 #[derive(Debug)]
 pub struct Daemon {
     shared: Arc<Shared>,
-    /// Each socket, and the thread that accepts on it.
-    listeners: Vec<(SocketName, Arc<UnixListener>, JoinHandle<()>)>,
+    config: Config,
+    listeners: Listeners,
+    folders: Folders,
     threads: Vec<JoinHandle<()>>,
-    /// Keep the guard in force for as long as a dead daemon's writes keep its leases.
-    _guard_holds: Vec<Hold>,
+    /// Those who wait for the reload in progress.
+    askers: Vec<Asker>,
+}
+
+/// Why [`Daemon::watch`] has returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wake {
+    /// The caller's descriptor is readable.
+    Readable,
+    /// A client has asked for the settings to be read again, and waits for [`Daemon::report_reload`].
+    Reload,
 }
 
 impl Daemon {
@@ -86,69 +99,121 @@ impl Daemon {
         // Inherited by our threads, whose sleeps while a revocation waits are shorter than the default slack.
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(2000));
         let cache = new_cache(&config);
-        let tenants = Tenants::new(config.tenants, config.limits)?;
-        let (dirs, media) = served::open_all(&config.dirs, config.trust_users)?;
+        tenant::check(&config.tenants)?;
+        let folders = Folders::new(&config).map_err(kernel("inotify"))?;
         let files = Files::new(
-            Device::start(media, config.pollers, config.timing)
+            Device::start(Vec::new(), config.pollers, config.timing)
                 .map_err(kernel("io_uring and AIO"))?,
-            start_services(&dirs).map_err(kernel("fanotify permission events"))?,
             Monitor::new().map_err(kernel("inotify"))?,
             Watchdog::new().map_err(kernel("the lease watchdog"))?,
             Losses::new().map_err(kernel("shared memory"))?,
         );
-        let guards =
-            dirs.iter().filter_map(|dir| Some((dir.volume.id, dir.volume.guard.as_ref()?)));
-        let links = guards.flat_map(|(id, guard)| guard.links().map(move |link| (id, link)));
-        let holds = links.map(|(id, link)| files.device.hold(id, link));
-        let _guard_holds = holds.collect::<io::Result<_>>().map_err(kernel("the guard"))?;
         let shared = Arc::new(Shared {
-            dirs,
+            folders: RwLock::default(),
             files,
             cache,
-            tenants,
+            tenants: Tenants::default(),
             clients: Mutex::default(),
             routed: Mutex::default(),
             pool: Pool::start().map_err(kernel("threads"))?,
+            reloads: Reloads::new().map_err(kernel("descriptors"))?,
             client_left: Condvar::new(),
         });
-        let mut daemon = Self { shared, listeners: Vec::new(), threads: Vec::new(), _guard_holds };
+        let (listeners, threads, askers) = Default::default();
+        let mut daemon = Self { shared, config, listeners, folders, threads, askers };
         daemon.start_threads().map_err(kernel("threads"))?;
-        let device = &daemon.shared.files.device;
-        let pinned = device.pin_pollers(&config.poller_cpus);
-        pinned.map_err(|error| StartError::Pin(config.poller_cpus, error))?;
-        if let Err(error) = device.set_poller_nice(config.poller_nice) {
-            tracing::warn!(
-                "other processes will delay the pollers, which lack CAP_SYS_NICE: {error}"
-            );
+        let Self { shared, config, listeners, folders, .. } = &mut daemon;
+        if !config.poller_cpus.is_empty() {
+            pin_pollers(shared, config)?;
         }
-        for tenant in daemon.shared.tenants.all() {
-            if let Members::Socket { path, mode } = tenant.config.members.clone() {
-                daemon.add_listener(path, mode, Some(tenant))?;
+        set_poller_nice(shared, config);
+        shared.tenants.set(&config.tenants, config.limits);
+        folders.set(shared, config).map_err(kernel("fanotify permission events"))?;
+        listeners.set(shared, config)?;
+        Ok(daemon)
+    }
+
+    /// Serves folders as they appear and gives up those that go, until `event` is readable or a
+    /// client asks for a reload. Without it the daemon serves the folders that it found at first.
+    pub fn watch(&mut self, event: BorrowedFd<'_>) -> Wake {
+        loop {
+            let retry = Timespec::try_from(STALL).ok().filter(|_| !self.release_removed());
+            let [mounts, names] = self.folders.events();
+            let [event, reloads] = [event, self.shared.reloads.as_fd()]
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            let mut fds = [event, reloads, mounts, names];
+            let _ = poll(&mut fds, retry.as_ref());
+            let [is_readable, _, mounts, names] = fds.map(|fd| !fd.revents().is_empty());
+            if mounts || names {
+                // The status and the log show a failure.
+                let _ = self.folders.scan(&self.shared);
+            }
+            if is_readable {
+                return Wake::Readable;
+            }
+            self.askers.extend(self.shared.reloads.take());
+            if !self.askers.is_empty() {
+                return Wake::Reload;
             }
         }
-        daemon.add_listener(config.socket, config.socket_mode, None)?;
-        Ok(daemon)
+    }
+
+    /// Takes new folders, tenants, limits, socket permissions, and CPUs and priority for the pollers.
+    /// The rest of `config` is ignored. After an error, the old settings are in force.
+    ///
+    /// A client with a file under a folder that has gone is disconnected, as it is when the daemon
+    /// stops. It then connects again for its other files.
+    pub fn reload(&mut self, config: Config) -> Result<(), StartError> {
+        let Self { shared, config: old, listeners, folders, .. } = self;
+        let config = Config { socket: old.socket.clone(), ..config };
+        tenant::check(&config.tenants)?;
+        let is_repinned = config.poller_cpus != old.poller_cpus;
+        let mut try_with = |config| {
+            is_repinned.then(|| pin_pollers(shared, config)).transpose()?;
+            listeners.set(shared, config)
+        };
+        if let Err(error) = try_with(&config) {
+            let _ = try_with(old).inspect_err(|error| tracing::error!("{error}"));
+            return Err(error);
+        }
+        if config.poller_nice != old.poller_nice {
+            set_poller_nice(shared, &config);
+        }
+        shared.tenants.set(&config.tenants, config.limits);
+        shared.files.device.refresh_shares();
+        // The status and the log show a failure.
+        let _ = folders.set(shared, &config);
+        self.config = config;
+        // Whoever has removed a folder may want to unmount it next.
+        let deadline = Instant::now() + 2 * STALL;
+        while !self.release_removed() && self.folders.has_removed() && Instant::now() < deadline {
+            self.shared.client_left.wait_for(&mut self.shared.clients.lock(), STALL / 100);
+        }
+        Ok(())
+    }
+
+    /// Gives the status, and those who asked for a reload, its error or its success.
+    pub fn report_reload(&mut self, error: Option<String>) {
+        self.shared.reloads.error.lock().clone_from(&error);
+        self.askers.drain(..).for_each(|asker| drop(asker.send(error.clone())));
+    }
+
+    /// Disconnects the clients of folders and tenants that have gone, and closes the volumes that
+    /// they have left. Returns whether nothing remains to do.
+    fn release_removed(&mut self) -> bool {
+        let must_leave = |session: &&Arc<Session>| {
+            session.tenant.is_removed() || session.uses(|dir| self.folders.is_removed(dir))
+        };
+        let sessions: Vec<_> = self.shared.clients.lock().sessions.values().cloned().collect();
+        let leaving: Vec<_> = sessions.iter().filter(must_leave).collect();
+        leaving.iter().for_each(|session| session.disconnect_unless_stalled());
+        self.folders.close_unused(&self.shared);
+        leaving.is_empty() && !self.folders.has_removed()
     }
 
     /// A view of the daemon's status from within its process.
     pub fn observer(&self) -> Observer {
         Observer(Arc::downgrade(&self.shared))
-    }
-
-    /// Listens for the clients of `tenant`, or else for those of any user.
-    fn add_listener(
-        &mut self,
-        path: PathBuf,
-        mode: u32,
-        tenant: Option<Arc<Tenant>>,
-    ) -> Result<(), StartError> {
-        let listener = Arc::new(listen(&path, mode)?);
-        let name = SocketName::new(&path).map_err(|error| StartError::Socket(path, error))?;
-        let (shared, socket) = (Arc::clone(&self.shared), Arc::clone(&listener));
-        let acceptor = spawn_vital("byway-accept", move || shared.accept(&socket, tenant.as_ref()));
-        let acceptor = acceptor.map_err(|error| StartError::Kernel("threads", error))?;
-        self.listeners.push((name, listener, acceptor));
-        Ok(())
     }
 
     fn start_threads(&mut self) -> io::Result<()> {
@@ -160,47 +225,31 @@ impl Daemon {
             let run = move || cache.run().unwrap_or_else(|error| warn_uncached(&error));
             self.threads.push(spawn_vital("byway-cache", run)?);
         }
-        for services in files.services.values() {
-            let (services, shared) = (Arc::clone(services), Arc::clone(&self.shared));
-            let serve = move || services.serve_gate(&shared.files, |it| shared.disconnect(it));
-            self.threads.push(spawn_vital("byway-volume", serve)?);
-        }
         Ok(())
     }
 }
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        for (name, listener, acceptor) in self.listeners.drain(..) {
-            drop(name);
-            let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
-            let _ = acceptor.join();
-        }
+        self.listeners = Listeners::default();
+        self.shared.reloads.close();
+        self.askers.clear();
         let mut clients = self.shared.clients.lock();
         while !clients.sessions.is_empty() {
-            // A client cannot carry on by itself while one of its writes may still land. Until
-            // that has ended, its other files are served here.
-            for session in clients.sessions.values().filter(|session| !session.is_stalled()) {
-                let _ = session.socket.shutdown(Shutdown::Read);
-            }
+            clients.sessions.values().for_each(|session| session.disconnect_unless_stalled());
             let is_busy = |clients: &mut Clients| !clients.sessions.is_empty();
             self.shared.client_left.wait_while_for(&mut clients, is_busy, STALL);
         }
         drop(clients);
         let files = &self.shared.files;
         self.shared.pool.stop();
-        for services in files.services.values() {
-            services.pool.stop();
-            services.gate.stop();
-        }
+        self.folders.close_all(&self.shared);
         files.monitor.stop();
         files.watchdog.stop();
         if let Some(cache) = &self.shared.cache {
             cache.stop();
         }
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
-        // A thread that is just ending may keep a gate from being dropped before the program exits.
-        files.services.values().for_each(|services| services.gate.wait());
     }
 }
 
@@ -208,13 +257,19 @@ impl Drop for Daemon {
 const SOCKET_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Shared {
-    fn disconnect(&self, pasid: u64) {
+    /// The folders that are served now.
+    pub fn dirs(&self) -> Vec<Arc<ServedDir>> {
+        self.folders.read().iter().filter_map(|folder| folder.served.clone().ok()).collect()
+    }
+
+    pub fn disconnect(&self, pasid: u64) {
         if let Some(session) = self.clients.lock().sessions.get(&pasid) {
             let _ = session.socket.shutdown(Shutdown::Read);
         }
     }
 
-    fn accept(self: &Arc<Self>, listener: &UnixListener, tenant: Option<&Arc<Tenant>>) {
+    /// Lets in the clients of `tenant`, or else those of any user, until `listener` is shut down.
+    pub fn accept(self: &Arc<Self>, listener: &UnixListener, tenant: Option<&Members>) {
         // A descriptor to give up when there is no other, so that a client can still be told so.
         let mut spare = None;
         loop {
@@ -243,16 +298,17 @@ impl Shared {
     fn admit(
         self: &Arc<Self>,
         socket: &Arc<UnixStream>,
-        tenant: Option<&Arc<Tenant>>,
+        tenant: Option<&Members>,
     ) -> Result<(), Refusal> {
         socket.set_write_timeout(Some(SOCKET_TIMEOUT))?;
         socket.set_read_timeout(Some(SOCKET_TIMEOUT))?;
         let credentials = Credentials::of_peer(socket.as_fd())?;
-        let tenant =
-            tenant.map_or_else(|| self.tenants.of_user(credentials.uid.as_raw()), Arc::clone);
-        let limit = tenant.config.limits.connections;
-        let claim =
-            tenant.connections.claim(1).ok_or_else(|| Refusal::over_limit(limit, "connections"))?;
+        let tenant = match tenant {
+            None => self.tenants.of_user(credentials.uid.as_raw()),
+            // A reload is adding it.
+            Some(members) => self.tenants.get(members).ok_or(Errno::AGAIN)?,
+        };
+        let claim = tenant.claim_connection()?;
         let device = &self.files.device;
         let process = device.watch_process(peer_pidfd(socket.as_fd())?, None)?;
         let session =
@@ -293,9 +349,13 @@ fn warn_uncached(error: &io::Error) {
     tracing::warn!("there is no read cache, which needs mount(2) and a temporary folder: {error}");
 }
 
-fn listen(path: &Path, mode: u32) -> Result<UnixListener, StartError> {
-    byway_os::socket::listen(path, mode).map_err(|error| match error.kind() {
-        io::ErrorKind::AddrInUse => StartError::SocketInUse(path.to_owned()),
-        _ => StartError::Socket(path.to_owned(), error),
-    })
+fn pin_pollers(shared: &Shared, config: &Config) -> Result<(), StartError> {
+    let pinned = shared.files.device.pin_pollers(&config.poller_cpus);
+    pinned.map_err(|error| StartError::Pin(config.poller_cpus.clone(), error))
+}
+
+fn set_poller_nice(shared: &Shared, config: &Config) {
+    if let Err(error) = shared.files.device.set_poller_nice(config.poller_nice) {
+        tracing::warn!("other processes will delay the pollers, which lack CAP_SYS_NICE: {error}");
+    }
 }

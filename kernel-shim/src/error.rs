@@ -1,4 +1,4 @@
-//! Why the daemon could not start, and why it turns a request down.
+//! Why the daemon could not start or take new settings, and why it turns a request down.
 
 use std::io;
 use std::path::PathBuf;
@@ -6,15 +6,12 @@ use std::path::PathBuf;
 use byway_nvme::control::Reply;
 use rustix::io::Errno;
 
-/// Why [`Daemon::start`](crate::Daemon::start) failed. Each message names a remedy.
+/// Why [`Daemon::start`](crate::Daemon::start) or [`Daemon::reload`](crate::Daemon::reload) failed. Each message names a remedy.
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     /// The process is not privileged.
     #[error("the daemon needs root, to take leases and reach the device; run it with sudo")]
     NotRoot,
-    /// A folder to serve cannot be used.
-    #[error("cannot serve {0:?}: {1}; name a folder on a mounted ext4 or XFS volume")]
-    Folder(PathBuf, io::Error),
     /// Another daemon answers on the socket.
     #[error("a daemon is already listening on {0:?}; stop it, or choose another socket")]
     SocketInUse(PathBuf),
@@ -42,13 +39,6 @@ pub struct Refusal {
 impl Refusal {
     pub fn new(errno: Errno, message: impl Into<String>) -> Self {
         Self { errno, message: message.into() }
-    }
-
-    pub fn over_limit(limit: u64, what: &str) -> Self {
-        Self::new(
-            Errno::DQUOT,
-            format!("the daemon's limit of {limit} {what} for this tenant is reached"),
-        )
     }
 }
 

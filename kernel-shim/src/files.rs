@@ -6,15 +6,16 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use byway_nvme::control::{Reason, Revocations};
 use byway_nvme::losses::Losses;
 use byway_nvme_emu::Device;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rustix::io::Errno;
 
 use crate::file::{Inode, OwnedFile};
 use crate::monitor::Monitor;
 use crate::recalls::Recalls;
-use crate::served::{ServedDir, Volume};
+use crate::served::Volume;
 use crate::services::Services;
 use crate::watchdog::Watchdog;
 
@@ -23,24 +24,33 @@ use crate::watchdog::Watchdog;
 pub struct Files {
     pub device: Device,
     /// By `st_dev`, for each volume that has a medium.
-    pub services: HashMap<u64, Arc<Services>>,
+    pub services: RwLock<HashMap<u64, Arc<Services>>>,
     pub monitor: Monitor,
     pub losses: Losses,
     pub recalls: Arc<Recalls>,
     pub watchdog: Arc<Watchdog>,
+    pub revocations: Mutex<Revocations>,
     by_inode: Mutex<HashMap<Inode, Arc<OwnedFile>>>,
 }
 
 impl Files {
     pub fn new(
         device: Device,
-        services: HashMap<u64, Arc<Services>>,
         monitor: Monitor,
         watchdog: Arc<Watchdog>,
         losses: Losses,
     ) -> Arc<Self> {
-        let (recalls, by_inode) = Default::default();
-        Arc::new(Self { device, services, monitor, losses, recalls, watchdog, by_inode })
+        let (services, recalls, revocations, by_inode) = Default::default();
+        Arc::new(Self {
+            device,
+            services,
+            monitor,
+            losses,
+            recalls,
+            watchdog,
+            revocations,
+            by_inode,
+        })
     }
 
     /// Counts one more open of the file that `path`, an `O_PATH` descriptor, names. The caller has
@@ -52,14 +62,14 @@ impl Files {
         path: BorrowedFd<'_>,
         writer: bool,
     ) -> io::Result<Arc<OwnedFile>> {
-        let services = self.services.get(&volume.device).ok_or(Errno::XDEV)?;
+        let services = self.services_of(volume.device).ok_or(Errno::XDEV)?;
         loop {
             let file = {
                 let mut by_inode = self.by_inode.lock();
                 let file = match by_inode.entry(inode) {
                     Entry::Occupied(entry) => entry.into_mut(),
                     Entry::Vacant(entry) => {
-                        entry.insert(OwnedFile::new(self, services, inode).ok_or(Errno::NFILE)?)
+                        entry.insert(OwnedFile::new(self, &services, inode).ok_or(Errno::NFILE)?)
                     }
                 };
                 self.watchdog.set_armed(true);
@@ -79,6 +89,19 @@ impl Files {
         self.watchdog.set_armed(!by_inode.is_empty());
     }
 
+    pub fn services_of(&self, device: u64) -> Option<Arc<Services>> {
+        self.services.read().get(&device).cloned()
+    }
+
+    pub fn count_revocation(&self, reason: &Reason) {
+        let mut revocations = self.revocations.lock();
+        match reason {
+            Reason::OpenElsewhere { .. } => revocations.opened += 1,
+            Reason::Paused => revocations.paused += 1,
+            _ => revocations.other += 1,
+        }
+    }
+
     pub fn on_device(&self, device: u64) -> Vec<Arc<OwnedFile>> {
         self.by_inode.lock().values().filter(|file| file.inode.device == device).cloned().collect()
     }
@@ -86,17 +109,6 @@ impl Files {
     /// Whether `pid` is the daemon or one of its gates.
     pub fn is_own_process(&self, pid: u32) -> bool {
         pid == std::process::id()
-            || self.services.values().any(|it| it.gate.pid.as_raw_pid() as u32 == pid)
+            || self.services.read().values().any(|it| it.gate.pid.as_raw_pid() as u32 == pid)
     }
-}
-
-/// Starts the services of each volume that has a medium.
-pub fn start_services(dirs: &[ServedDir]) -> io::Result<HashMap<u64, Arc<Services>>> {
-    let mut services = HashMap::new();
-    for dir in dirs.iter().filter(|dir| dir.volume.medium.is_ok()) {
-        if let Entry::Vacant(entry) = services.entry(dir.volume.device) {
-            entry.insert(Services::start(dir)?);
-        }
-    }
-    Ok(services)
 }

@@ -8,9 +8,10 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use byway_iommu_model::DeviceId;
-use byway_nvme_emu::Device;
+use byway_media::Medium;
 use rustix::fs::{fstat, major, minor};
 
 use crate::served::Volume;
@@ -26,7 +27,7 @@ const ERROR_COUNT_ADDRESS: usize = 1024 + 0x194;
 pub enum Probe {
     Xfs,
     /// The superblock is in this memory medium.
-    Ext4InMemory(DeviceId),
+    Ext4InMemory(Arc<Medium>),
     /// The volume's `errors_count` in sysfs.
     Ext4(File),
 }
@@ -35,8 +36,8 @@ impl Probe {
     pub fn new(volume: &Volume) -> io::Result<Self> {
         if volume.file_system == "xfs" {
             return Ok(Self::Xfs);
-        } else if volume.is_in_memory() {
-            return Ok(Self::Ext4InMemory(volume.id));
+        } else if let Some(medium) = volume.memory() {
+            return Ok(Self::Ext4InMemory(medium));
         }
         let link = format!("/sys/dev/block/{}:{}", major(volume.device), minor(volume.device));
         let device = std::fs::read_link(link)?;
@@ -45,11 +46,13 @@ impl Probe {
     }
 
     /// Whether the file system of `file`, a readable regular file, runs and has no recorded error.
-    pub fn is_running(&self, device: &Device, file: BorrowedFd<'_>) -> bool {
+    pub fn is_running(&self, file: BorrowedFd<'_>) -> bool {
         let has_no_errors = match self {
             // `xfs_vn_getattr` checks for a shutdown. An empty read would take the inode's lock.
             Self::Xfs => return fstat(file).is_ok(),
-            Self::Ext4InMemory(id) => device.peek(*id, ERROR_COUNT_ADDRESS) == Some(0),
+            Self::Ext4InMemory(medium) => {
+                matches!(&**medium, Medium::Memory(it) if it.view().word(ERROR_COUNT_ADDRESS).load(Relaxed) == 0)
+            }
             Self::Ext4(count) => {
                 let mut digit = [0];
                 count.read_exact_at(&mut digit, 0).is_ok() && digit == *b"0"

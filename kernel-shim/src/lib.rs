@@ -6,6 +6,7 @@
 //!
 //! | Thread | Job | May wait for |
 //! |---|---|---|
+//! | the caller's, in [`Daemon::watch`] | serves folders as they appear, and gives up those that go | a folder's file system |
 //! | two for each client | its control requests; its controller | that client, the file system |
 //! | gate, a process for each volume | answers outsiders' opens; sets mtime; keeps locks | a lease's release; a thaw |
 //! | one for each gate | answers it, and keeps it running | nothing |
@@ -23,16 +24,19 @@ mod daemon;
 mod error;
 mod file;
 mod files;
+mod folders;
 mod gate;
 mod guard;
 mod health;
 mod holders;
 mod ledger;
+mod listener;
 mod medium;
 mod monitor;
 mod page_cache;
 mod pool;
 mod recalls;
+mod reload;
 mod served;
 mod services;
 mod session;
@@ -43,10 +47,11 @@ mod watchdog;
 
 pub use byway_nvme_emu::Timing;
 pub use config::{Config, Limits};
-pub use daemon::Daemon;
+pub use daemon::{Daemon, Wake};
 pub use error::StartError;
 pub use gate::be_gate_if_asked;
 pub use guard::Guard;
+pub use listener::SocketAccess;
 pub use medium::kernel_writes_mounted_devices;
 pub use status::Observer;
 pub use tenant::{Members, TenantConfig};

@@ -20,28 +20,52 @@ const LOOP_SECTOR: u64 = 512;
 pub struct Opened {
     pub medium: Medium,
     pub takes_writes: bool,
+    /// Present for a memory medium.
+    pub image: Option<RamImage>,
+}
+
+/// The image in RAM under a loop device.
+#[derive(Debug)]
+pub struct RamImage {
+    fd: OwnedFd,
+    start: u64,
+    /// The block device's folder in sysfs.
+    sysfs: PathBuf,
+}
+
+impl RamImage {
+    /// The present length of the block device.
+    pub fn device_len(&self) -> Option<u64> {
+        Some(number(&self.sysfs.join("size"))? * LOOP_SECTOR)
+    }
+
+    /// Maps the first `len` bytes of the block device.
+    pub fn map(&self, len: u64) -> Option<Medium> {
+        Medium::memory(&self.fd, self.start, len as usize).ok()
+    }
 }
 
 /// The medium for the block device `device`, which holds `dir` in a file system of `block_size` blocks.
-pub fn open(dir: &OwnedFd, device: u64, block_size: u64) -> io::Result<Opened> {
+/// With `read_only`, the block device is never opened for writing.
+pub fn open(dir: &OwnedFd, device: u64, block_size: u64, read_only: bool) -> io::Result<Opened> {
     let (sysfs, reader) = (sysfs_dir(device), open_device(device)?);
-    if let Some(medium) = under_loop_device(&reader, &sysfs, block_size) {
-        return Ok(Opened { medium, takes_writes: true });
+    if let Some((medium, image)) = under_loop_device(&reader, &sysfs, block_size) {
+        return Ok(Opened { medium, takes_writes: true, image });
     }
     let align = rustix::fs::ioctl_blksszget(&reader)? as usize;
-    let is_read_only = number(&sysfs.join("ro")) == Some(1);
+    let is_read_only = read_only || number(&sysfs.join("ro")) == Some(1);
     let nvme_path = if is_read_only { None } else { NvmePath::find(device) };
     if matches!(nvme_path, Some(NvmePath::Pci(_))) {
         // Every command goes to the drive's own queues, and none to the block device.
         let medium = Medium::Block { fd: reader, start: 0, align, write_align: align, nvme_path };
-        return Ok(Opened { medium, takes_writes: true });
+        return Ok(Opened { medium, takes_writes: true, image: None });
     }
     let writer = if is_read_only { None } else { open_writer(dir, &reader, block_size)? };
     let (takes_writes, fd) = (writer.is_some(), writer.unwrap_or(reader));
     // Where the file system pins a page of the device's own cache, the kernel turns our write into
     // a buffered one, and would fill out part of a block with that page's stale bytes.
     let medium = Medium::Block { fd, start: 0, align, write_align: block_size as usize, nvme_path };
-    Ok(Opened { medium, takes_writes })
+    Ok(Opened { medium, takes_writes, image: None })
 }
 
 /// Whether the kernel lets root write to a mounted block device, as tried on the device under
@@ -105,7 +129,11 @@ fn number(path: &Path) -> Option<u64> {
 }
 
 /// The image itself, if `device` is on a loop device that keeps no copy of the image's bytes.
-fn under_loop_device(device: &OwnedFd, sysfs: &Path, block_size: u64) -> Option<Medium> {
+fn under_loop_device(
+    device: &OwnedFd,
+    sysfs: &Path,
+    block_size: u64,
+) -> Option<(Medium, Option<RamImage>)> {
     let partition_start = number(&sysfs.join("start"));
     let disk = if partition_start.is_some() { sysfs.join("..") } else { sysfs.to_owned() };
     let name = fs::read(disk.join("loop/backing_file")).ok()?;
@@ -121,9 +149,9 @@ fn under_loop_device(device: &OwnedFd, sysfs: &Path, block_size: u64) -> Option<
     }
     let start = info.offset + partition_start.unwrap_or(0) * LOOP_SECTOR;
     if rustix::fs::fstatfs(&found).ok()?.f_type == libc::TMPFS_MAGIC {
-        let image = reopen(found.as_fd(), OFlags::RDWR).ok()?;
-        return Medium::memory(image, start, (number(&sysfs.join("size"))? * LOOP_SECTOR) as usize)
-            .ok();
+        let fd = reopen(found.as_fd(), OFlags::RDWR).ok()?;
+        let image = RamImage { fd, start, sysfs: sysfs.into() };
+        return Some((image.map(image.device_len()?)?, Some(image)));
     }
     let fd =
         reopen(found.as_fd(), OFlags::RDWR | OFlags::DIRECT).ok().filter(|_| info.is_direct())?;
@@ -134,11 +162,7 @@ fn under_loop_device(device: &OwnedFd, sysfs: &Path, block_size: u64) -> Option<
         offsets => offsets.max(status.stx_dio_mem_align),
     });
     let usable = start.is_multiple_of(align) && block_size.is_multiple_of(align);
-    usable.then_some(Medium::Block {
-        fd,
-        start,
-        align: align as usize,
-        write_align: align as usize,
-        nvme_path: None,
-    })
+    let align = align as usize;
+    usable
+        .then_some((Medium::Block { fd, start, align, write_align: align, nvme_path: None }, None))
 }

@@ -66,6 +66,7 @@ impl Pool {
         Ok(pool)
     }
 
+    /// The jobs that are queued still run, and no timer does.
     pub fn stop(&self) {
         self.work.lock().stopping = true;
         self.changed.notify_all();
@@ -107,7 +108,7 @@ impl Pool {
 
     fn serve(self: Arc<Self>) {
         let mut work = self.work.lock();
-        while !work.stopping {
+        while !(work.stopping && work.jobs.is_empty()) {
             let Some(job) = work.take() else {
                 match work.next_expiry() {
                     Some(expiry) => drop(self.changed.wait_until(&mut work, expiry)),

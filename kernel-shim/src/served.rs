@@ -1,29 +1,51 @@
-//! The folders that the operator has named, and the volumes that they are on.
+//! The folders that are served, and the volumes that they are on.
 
-mod mount;
+pub mod mount;
 mod writers;
 mod xfs;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use byway_iommu_model::DeviceId;
 use byway_media::Medium;
 use byway_nvme::control::{Cause, Step};
-use rustix::fs::{Mode, OFlags, StatVfsMountFlags};
+use byway_nvme_emu::{Device, Namespace};
+use parking_lot::Mutex;
+use rustix::fs::StatVfsMountFlags;
 
 use self::mount::Mount;
 use self::writers::TrustedWriters;
-use crate::{Guard, StartError};
+use crate::medium::{Opened, RamImage};
+use crate::{Config, Guard};
 
-/// What keeps users from freeing a direct file's blocks behind its lease.
-struct Protection {
+/// What keeps users from freeing a direct file's blocks behind its lease, and the daemon from
+/// writing where it must not.
+#[derive(Debug)]
+pub struct Protection {
     guard: io::Result<Arc<Guard>>,
     trust_users: bool,
+    read_only_devices: bool,
+}
+
+impl Protection {
+    /// Loads the guard, if the kernel takes it.
+    pub fn new(&Config { trust_users, read_only_devices, .. }: &Config) -> Self {
+        let guard = Guard::load().map(Arc::new);
+        match &guard {
+            Ok(guard) => tracing::info!("the guard is attached by {}", guard.method()),
+            Err(_) if trust_users => {}
+            Err(error) => tracing::warn!(
+                "there is no guard, since {error}; a file is direct only if none but root and the \
+                 owner of its volume's top folder may write it, which --trust-users lifts"
+            ),
+        }
+        Self { guard, trust_users, read_only_devices }
+    }
 }
 
 /// A mounted file system.
@@ -44,8 +66,11 @@ pub struct Volume {
     /// Who may write a direct file. `None` for anyone: with the guard, or with `--trust-users`.
     writers: Option<TrustedWriters>,
     takes_writes: bool,
-    /// The length of its memory medium, if it has one.
-    mapped_len: Option<u64>,
+    /// Present if it has a medium.
+    pub namespace: Option<Namespace>,
+    /// Present for a memory medium, of which this many bytes are mapped.
+    image: Option<Mutex<RamImage>>,
+    mapped_len: AtomicU64,
     paused: AtomicBool,
 }
 
@@ -59,7 +84,17 @@ impl Volume {
     }
 
     pub fn is_in_memory(&self) -> bool {
-        self.mapped_len.is_some()
+        self.image.is_some()
+    }
+
+    /// Its medium, if that is memory.
+    pub fn memory(&self) -> Option<Arc<Medium>> {
+        self.namespace.as_ref().filter(|_| self.is_in_memory())?.medium()
+    }
+
+    /// Who may write a direct file, unless anyone may.
+    pub fn trusted_users(&self) -> Option<Vec<u32>> {
+        self.writers.as_ref().map(|writers| writers.users().collect())
     }
 
     /// Checks that nothing about a file, or about this volume as it is now, rules out the direct
@@ -89,18 +124,25 @@ impl Volume {
         self.takes_writes
     }
 
-    /// Whether the medium extends to `address`.
+    /// Whether the medium extends to `address`. A memory medium that does not is first mapped again,
+    /// since the file system may have grown.
     pub fn reaches(&self, address: u64) -> bool {
-        self.mapped_len.is_none_or(|len| address <= len)
+        let (Some(image), Some(namespace)) = (&self.image, &self.namespace) else { return true };
+        if address > self.mapped_len.load(SeqCst) {
+            let image = image.lock();
+            if let Some(len) = image.device_len().filter(|len| *len > self.mapped_len.load(SeqCst))
+                && let Some(medium) = image.map(len)
+            {
+                namespace.remap(medium);
+                self.mapped_len.store(len, SeqCst);
+            }
+        }
+        address <= self.mapped_len.load(SeqCst)
     }
 
-    /// Examines the file system of `dir`, and adds its medium to `media` if it can have one.
-    fn probe(
-        dir: &OwnedFd,
-        device: u64,
-        protection: &Protection,
-        media: &mut Vec<Medium>,
-    ) -> io::Result<Self> {
+    /// Examines the file system of `dir`, and gives its medium to `server` if it can have one.
+    pub fn probe(dir: &OwnedFd, protection: &Protection, server: &Device) -> io::Result<Self> {
+        let device = rustix::fs::fstat(dir)?.st_dev;
         let (mount, guard) = (Mount::of(dir.as_fd())?, &protection.guard);
         let block_size = rustix::fs::fstatvfs(dir)?.f_frsize;
         let geometry = match &*mount.file_system {
@@ -113,33 +155,38 @@ impl Volume {
             .err()
             .filter(|_| reflink)
             .map(|error| Cause::ReflinkWithoutGuard(error.to_string()));
+        let open = || {
+            let opened = crate::medium::open(dir, device, block_size, protection.read_only_devices);
+            let Opened { medium, takes_writes, image } = opened?;
+            let len = if let Medium::Memory(memory) = &medium { memory.view().len() } else { 0 };
+            io::Result::Ok((medium.name(), server.add_medium(medium)?, takes_writes, image, len))
+        };
         let opened = match geometry.refusal().or(mount.refusal()).or(unguarded) {
             Some(cause) => Err(cause),
-            None => crate::medium::open(dir, device, block_size)
-                .map_err(|error| Step::Medium.failed(error)),
+            None => open().map_err(|error| Step::Medium.failed(error)),
         };
-        let takes_writes = opened.as_ref().is_ok_and(|opened| opened.takes_writes);
-        let medium = opened.map(|opened| opened.medium);
+        let (medium, namespace, takes_writes, image, len) = match opened {
+            Ok((name, it, takes_writes, image, len)) => {
+                (Ok(name), Some(it), takes_writes, image, len)
+            }
+            Err(cause) => (Err(cause), None, false, None, 0),
+        };
         let needs_trust = guard.is_err() && !protection.trust_users;
-        let volume = Self {
+        Ok(Self {
             device,
-            id: DeviceId(if medium.is_ok() { media.len() as u32 + 1 } else { 0 }),
+            id: namespace.as_ref().map_or(DeviceId(0), Namespace::id),
             file_system: mount.file_system,
             writers: needs_trust.then(|| TrustedWriters::new(device, mount.top_folder)),
             takes_writes,
-            medium: medium.as_ref().map(Medium::name).map_err(Cause::clone),
             unit: block_size.max(rustix::param::page_size() as u64),
-            mapped_len: if let Ok(Medium::Memory(memory)) = &medium {
-                Some(memory.view().len() as u64)
-            } else {
-                None
-            },
+            image: image.map(Mutex::new),
+            mapped_len: AtomicU64::new(len as u64),
             reflink,
             guard: guard.as_ref().ok().filter(|_| medium.is_ok()).cloned(),
+            medium,
+            namespace,
             paused: AtomicBool::new(false),
-        };
-        media.extend(medium);
-        Ok(volume)
+        })
     }
 }
 
@@ -150,52 +197,4 @@ pub struct ServedDir {
     pub path: PathBuf,
     pub fd: OwnedFd,
     pub volume: Arc<Volume>,
-}
-
-/// Opens the folders, and a medium for each volume that can have one.
-pub fn open_all(
-    paths: &[PathBuf],
-    trust_users: bool,
-) -> Result<(Vec<ServedDir>, Vec<Medium>), StartError> {
-    let (mut dirs, mut media) = (Vec::new(), Vec::new());
-    let protection = Protection { guard: Guard::load().map(Arc::new), trust_users };
-    match &protection.guard {
-        Ok(guard) => tracing::info!("the guard is attached by {}", guard.method()),
-        Err(_) if trust_users => {}
-        Err(error) => tracing::warn!(
-            "there is no guard, since {error}; a file is direct only if none but root and the \
-             owner of its volume's top folder may write it, which --trust-users lifts"
-        ),
-    }
-    for path in paths {
-        let dir = open(path, &dirs, &protection, &mut media)
-            .map_err(|error| StartError::Folder(path.clone(), error))?;
-        if let Err(reason) = &dir.volume.medium {
-            tracing::warn!("files under {:?} will be local: {reason}", dir.path);
-        } else if !dir.volume.takes_writes {
-            tracing::warn!("writes under {:?} will be relayed: its device takes none", dir.path);
-        }
-        dirs.push(dir);
-    }
-    Ok((dirs, media))
-}
-
-fn open(
-    path: &Path,
-    others: &[ServedDir],
-    protection: &Protection,
-    media: &mut Vec<Medium>,
-) -> io::Result<ServedDir> {
-    let path = path.canonicalize()?;
-    let fd = rustix::fs::open(
-        &path,
-        OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC,
-        Mode::empty(),
-    )?;
-    let device = rustix::fs::fstat(&fd)?.st_dev;
-    let volume = match others.iter().find(|other| other.volume.device == device) {
-        Some(other) => Arc::clone(&other.volume),
-        None => Arc::new(Volume::probe(&fd, device, protection, media)?),
-    };
-    Ok(ServedDir { path, fd, volume })
 }

@@ -63,8 +63,12 @@ impl Services {
     }
 
     /// Whether the file system runs; see [`Probe::is_running`]. It never blocks.
-    pub fn is_running(&self, files: &Files, file: BorrowedFd<'_>) -> bool {
-        !self.stopped.load(SeqCst) && self.probe.is_running(&files.device, file)
+    pub fn is_running(&self, _files: &Files, file: BorrowedFd<'_>) -> bool {
+        !self.stopped.load(SeqCst) && self.probe.is_running(file)
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.stopped.load(SeqCst)
     }
 
     /// Takes every file off the direct route, for good.

@@ -9,6 +9,7 @@ mod running;
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
+use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicBool;
@@ -34,6 +35,7 @@ use crate::error::Refusal;
 use crate::file::{ClientFile, Inode, OwnedFile};
 use crate::gate::locks::Link;
 use crate::recalls::Subscription;
+use crate::served::ServedDir;
 use crate::services::WriteAccess;
 use crate::status::Viewer;
 use crate::sys::has_event;
@@ -50,6 +52,8 @@ struct Open {
     flags: OFlags,
     needs_lease: Arc<AtomicBool>,
     locks: Option<Arc<Link>>,
+    /// The folder that it was admitted under, whose volume stays open for as long as this does.
+    dir: Arc<ServedDir>,
     _claim: Claim,
 }
 
@@ -75,7 +79,7 @@ pub struct Session {
     client: OnceLock<Arc<Client>>,
     controller: Mutex<Option<Running>>,
     disk: Mutex<disk::Hosts>,
-    routing: routing::Roles,
+    pub routing: routing::Roles,
     recalls: Mutex<Option<Subscription>>,
     hits: OnceLock<HitCounter>,
     opens: Mutex<HashMap<WindowId, Open>>,
@@ -119,9 +123,17 @@ impl Session {
         self.opens.lock().values().map(|open| Arc::clone(&open.file)).collect()
     }
 
-    /// Whether a change to one of its files has stalled.
-    pub fn is_stalled(&self) -> bool {
-        self.opens.lock().values().any(|open| open.file.is_stalled())
+    /// Whether it has a file that was admitted under one of the `chosen` folders.
+    pub fn uses(&self, chosen: impl Fn(&Arc<ServedDir>) -> bool) -> bool {
+        self.opens.lock().values().any(|open| chosen(&open.dir))
+    }
+
+    /// A client cannot carry on by itself while one of its writes may still land. So until a change
+    /// that has stalled has ended, its other files are served here.
+    pub fn disconnect_unless_stalled(&self) {
+        if !self.opens.lock().values().any(|open| open.file.is_stalled()) {
+            let _ = self.socket.shutdown(Shutdown::Read);
+        }
     }
 
     /// Answers requests until the client leaves, dies, or sends something that is not one.
@@ -158,9 +170,7 @@ impl Session {
     /// own. That counts as a connection, which bounds their number.
     fn close_received(&self, shared: &Shared, mut fds: Vec<OwnedFd>) {
         fds.retain(|fd| match admit::identify(fd.as_fd(), "") {
-            Ok((FileType::RegularFile, inode)) => {
-                !shared.files.services.contains_key(&inode.device)
-            }
+            Ok((FileType::RegularFile, inode)) => shared.files.services_of(inode.device).is_none(),
             Ok(_) => false,
             Err(_) => true,
         });
@@ -202,7 +212,7 @@ impl Session {
         let reply = match request {
             Request::Hello(_) => {
                 let volumes = shared
-                    .dirs
+                    .dirs()
                     .iter()
                     .map(|dir| ServedVolume {
                         device: dir.volume.device,
@@ -270,6 +280,11 @@ impl Session {
                 self.attach_disk(shared, source, shape, fds).map(|()| Reply::Done)?
             }
             Request::Status => Reply::Status(status::report(shared, &self.viewer())),
+            Request::Reload => {
+                self.require_operator("reload the daemon's settings")?;
+                shared.reloads.ask().map_err(|error| Refusal::new(Errno::INVAL, error))?;
+                Reply::Done
+            }
             Request::Pause { dir, paused } => self.pause(shared, &dir, paused)?,
         };
         Ok((reply, Vec::new()))
@@ -297,14 +312,12 @@ impl Session {
     }
 
     fn open(&self, shared: &Shared, fds: &[OwnedFd]) -> Result<Reply, Refusal> {
-        let admission = match admit::admit(&shared.dirs, first(fds)?)? {
+        let dirs = shared.dirs();
+        let admission = match admit::admit(&dirs, first(fds)?)? {
             Ok(admission) => admission,
             Err(reason) => return Ok(Reply::Route(Route::Kernel(reason))),
         };
-        let claim =
-            self.tenant.files.claim(1).ok_or_else(|| {
-                Refusal::over_limit(self.tenant.config.limits.files, "open files")
-            })?;
+        let claim = self.tenant.claim_file()?;
         let writer = admission.access.allows(Access::APPEND);
         let file = match shared.files.join(
             &admission.dir.volume,
@@ -345,6 +358,7 @@ impl Session {
                 flags: admission.flags,
                 needs_lease,
                 locks: None,
+                dir: Arc::clone(admission.dir),
                 _claim: claim,
             },
         );
@@ -352,14 +366,9 @@ impl Session {
     }
 
     fn pause(&self, shared: &Shared, dir: &OsStr, paused: bool) -> Result<Reply, Refusal> {
-        if !matches!(self.viewer(), Viewer::Operator) {
-            return Err(Refusal::new(
-                Errno::PERM,
-                "only root may pause or resume a volume; run this with sudo",
-            ));
-        }
+        self.require_operator("pause or resume a volume")?;
         let (_, inode) = admit::identify(rustix::fs::CWD, dir)?;
-        let served = shared.dirs.iter().find(|served| served.volume.device == inode.device);
+        let served = shared.dirs().into_iter().find(|served| served.volume.device == inode.device);
         let served = served.ok_or_else(|| {
             Refusal::new(
                 Errno::NOENT,
@@ -378,6 +387,12 @@ impl Session {
         if let Some(meter) = shared.files.device.meter(pasid, handle) {
             self.tenant.ledger.lock().open(handle.window, self.pasid, inode, meter);
         }
+    }
+
+    fn require_operator(&self, action: &str) -> Result<(), Refusal> {
+        let refusal =
+            || Refusal::new(Errno::PERM, format!("only root may {action}; run this with sudo"));
+        matches!(self.viewer(), Viewer::Operator).then_some(()).ok_or_else(refusal)
     }
 
     fn viewer(&self) -> Viewer {

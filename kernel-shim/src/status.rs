@@ -8,13 +8,13 @@ use std::sync::Weak;
 
 use byway_cache::Cache;
 use byway_iommu_model::Reader;
-use byway_nvme::control::{ClientStatus, Status, TenantStatus, VolumeStatus};
+use byway_nvme::control::{ClientStatus, MirrorStatus, Status, TenantStatus, VolumeStatus};
 use byway_nvme::traffic::Traffic;
 use rustix::process::Uid;
 
 use crate::credentials::Credentials;
 use crate::daemon::Shared;
-use crate::served::ServedDir;
+use crate::folders::Folder;
 use crate::{Members, holders};
 
 /// Who is asking.
@@ -35,6 +35,10 @@ impl Viewer {
         } else {
             Self::Member(members.clone(), uid)
         }
+    }
+
+    fn sees_files(&self) -> bool {
+        !matches!(self, Self::Anonymous)
     }
 
     /// Whether it sees a tenant, and there the clients of `user`.
@@ -71,7 +75,7 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
         let (config, totals) = (&tenant.config, tenant.ledger.lock().totals());
         let mut status = TenantStatus::default();
         (status.name, status.weight) = (config.name.clone(), config.weight.get());
-        status.traffic = totals.all;
+        (status.traffic, status.errors) = (totals.all, tenant.errors());
         tenants.push(status);
         by_client.extend(totals.clients);
         for (inode, traffic) in totals.files {
@@ -86,17 +90,25 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
             clients.past_hits,
         )
     };
-    let (mut clients, mut files) = (Vec::new(), BTreeMap::new());
+    let (mut clients, mut files, mut mirrors) = (Vec::new(), BTreeMap::new(), Vec::new());
     for session in sessions {
         let (ops, opens) = (session.ops(), session.files());
         total.direct += ops.direct;
         total.relayed += ops.relayed;
         hits = hits.saturating_add(session.cache_hits());
+        if !viewer.sees(&session.tenant.config.members, Some(session.credentials.uid)) {
+            continue;
+        }
+        if let Some((disk, health)) = session.routing.mirror.lock().clone() {
+            let mut status = MirrorStatus::default();
+            (status.client, status.tenant) = (session.pasid.0, session.tenant.config.name.clone());
+            (status.disk, status.health) =
+                (if viewer.sees_files() { disk } else { String::new() }, health);
+            mirrors.push(status);
+        }
         // A connection that only asks questions has no controller and no file, and is no client.
         let controllers = session.clients();
-        if !(controllers.is_empty() && opens.is_empty())
-            && viewer.sees(&session.tenant.config.members, Some(session.credentials.uid))
-        {
+        if !(controllers.is_empty() && opens.is_empty()) {
             let mut status = ClientStatus::default();
             (status.id, status.tenant) = (session.pasid.0, session.tenant.config.name.clone());
             (status.pid, status.uid) =
@@ -107,7 +119,7 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
             (status.direct_ops, status.kernel_ops) = (ops.direct, ops.relayed);
             status.traffic = by_client.remove(&session.pasid.0).unwrap_or_default();
             clients.push(status);
-            if !matches!(viewer, Viewer::Anonymous) {
+            if viewer.sees_files() {
                 files.extend(opens.into_iter().map(|file| (file.inode, file)));
             }
         }
@@ -128,15 +140,32 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
         (shared.cache.as_deref().map(Cache::usage).unwrap_or_default(), &mut status.cache);
     (cache.bytes, cache.limit_bytes, cache.hits, cache.misses) =
         (usage.bytes, usage.limit, hits, usage.misses);
-    status.volumes = shared.dirs.iter().map(volume_status).collect();
+    let folders = shared.folders.read().clone();
+    status.volumes = folders.iter().map(|folder| volume_status(shared, folder)).collect();
+    (status.pollers, status.mirrors) = (shared.files.device.poller_status(), mirrors);
+    status.revocations = *shared.files.revocations.lock();
+    // The message may quote the settings file.
+    status.reload_error = shared.reloads.error.lock().clone().map(|error| match viewer {
+        Viewer::Operator => error,
+        _ => "root can see why".into(),
+    });
     (status.tenants, status.clients) = (tenants, clients);
     status.files = files.into_iter().map(|(_, file)| file).collect();
     status
 }
 
-fn volume_status(ServedDir { path, volume, .. }: &ServedDir) -> VolumeStatus {
+fn volume_status(shared: &Shared, folder: &Folder) -> VolumeStatus {
     let mut status = VolumeStatus::default();
-    status.dir = path.to_string_lossy().into();
+    status.dir = folder.path.to_string_lossy().into();
+    let volume = match &folder.served {
+        Ok(dir) => &dir.volume,
+        Err(why) => {
+            status.missing = Some(why.clone());
+            return status;
+        }
+    };
+    status.stopped = shared.files.services_of(volume.device).is_some_and(|it| it.has_stopped());
+    (status.direct_writes, status.trusted_users) = (volume.takes_writes(), volume.trusted_users());
     status.file_system = volume.file_system.clone();
     status.medium = volume.medium.as_deref().unwrap_or("none").into();
     (status.guarded, status.paused) = (volume.guard.is_some(), volume.is_paused());

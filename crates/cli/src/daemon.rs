@@ -1,7 +1,7 @@
 //! Reaching the daemon.
 
-use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use byway::Runtime;
@@ -23,14 +23,19 @@ impl Socket {
     /// Connects, or says what to do about it.
     pub fn connect(&self) -> Result<Runtime> {
         let path = self.path();
-        Runtime::connect(&path).map_err(|error| match error.kind() {
-            ErrorKind::NotFound | ErrorKind::ConnectionRefused => anyhow!(
-                "no daemon listens at {path:?}; start `byway serve DIR`, or set BYWAY_SOCKET"
-            ),
-            ErrorKind::PermissionDenied => {
-                anyhow!("you may not connect to {path:?}; join the socket's group, or use sudo")
-            }
-            _ => anyhow!("cannot connect to {path:?}: {error}"),
-        })
+        Runtime::connect(&path).map_err(|error| explain(&path, &error))
+    }
+}
+
+/// Says what to do about a failure to connect to `path`.
+pub fn explain(path: &Path, error: &io::Error) -> anyhow::Error {
+    match error.kind() {
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+            anyhow!("no daemon listens at {path:?}; start `byway serve DIR`, or set BYWAY_SOCKET")
+        }
+        ErrorKind::PermissionDenied => {
+            anyhow!("you may not connect to {path:?}; join the socket's group, or use sudo")
+        }
+        _ => anyhow!("cannot connect to {path:?}: {error}"),
     }
 }

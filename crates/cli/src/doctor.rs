@@ -1,9 +1,10 @@
 //! `byway doctor`: what this host offers, what it lacks, and how to get that.
 
+mod folder;
 mod trial;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use byway_volume::interrupt;
@@ -13,6 +14,8 @@ use crate::printable;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Try this folder, and say what will be direct there
+    dir: Option<PathBuf>,
     #[command(flatten)]
     socket: Socket,
 }
@@ -22,6 +25,9 @@ type Check<'a> = (&'a str, &'a dyn Fn() -> Result<String>);
 
 pub fn run(args: Args) -> Result<()> {
     interrupt::catch()?;
+    if let Some(dir) = &args.dir {
+        return folder::run(dir, &args.socket);
+    }
     let system = rustix::system::uname();
     let [release, machine] = [system.release(), system.machine()].map(|it| it.to_string_lossy());
     say!("Linux {release} on {machine}, {} cores", core_count())?;
@@ -67,10 +73,18 @@ fn section(title: &str, failure: &str, checks: &[Check]) -> Result<usize> {
         let found = check();
         interrupt::check()?;
         failed += usize::from(found.is_err());
-        let (mark, text) = found.map_or_else(|why| (failure, format!("{why:#}")), |it| ("ok", it));
-        say!("  {mark:<8} {name:<13} {}", printable(&text))?;
+        show(name, failure, &found)?;
     }
     Ok(failed)
+}
+
+/// Prints one finding, marked `ok` or else `failure`.
+fn show(name: &str, failure: &str, found: &Result<String>) -> Result<()> {
+    let (mark, text) = match found {
+        Ok(text) => ("ok", text.clone()),
+        Err(why) => (failure, format!("{why:#}")),
+    };
+    Ok(say!("  {mark:<8} {name:<13} {}", printable(&text))?)
 }
 
 fn setting(path: &str) -> String {
@@ -139,6 +153,11 @@ fn daemon(socket: &Socket) -> Result<String> {
         status.volumes.iter().find_map(|v| Some((&v.dir, v.unsupported.as_ref()?)))
     {
         bail!("it runs, but no file in {dir:?} can be direct: {why}");
+    }
+    if let Some((dir, why)) =
+        status.volumes.iter().find_map(|v| Some((&v.dir, v.missing.as_ref()?)))
+    {
+        bail!("it runs, but is waiting for {dir:?}: {why}");
     }
     Ok(format!("process {} at {:?}", status.pid, socket.path()))
 }

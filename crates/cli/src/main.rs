@@ -17,6 +17,7 @@ mod generate;
 mod image;
 mod kv;
 mod live;
+mod reload;
 mod run;
 mod serve;
 mod size;
@@ -44,13 +45,15 @@ struct Cli {
 enum Command {
     /// Show Byway at work on a temporary volume
     Demo,
-    /// Check what this host offers, and say how to get what it lacks
+    /// Check what this host offers and lacks, or what will be direct in a folder
     Doctor(doctor::Args),
-    /// Make, remove, pause or resume a volume
+    /// Make, grow, remove, pause or resume a volume
     #[command(subcommand)]
     Volume(volume::Args),
     /// Run the daemon, in the foreground
     Serve(serve::Args),
+    /// Have the daemon read its settings file again
+    Reload(reload::Args),
     /// Show the daemon's volumes, clients and files
     Status(status::Args),
     /// Watch operations, bandwidth and latency, by client and by file
@@ -79,6 +82,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Doctor(args) => doctor::run(args),
         Command::Volume(args) => volume::run(args),
         Command::Serve(args) => serve::run(args),
+        Command::Reload(args) => reload::run(args),
         Command::Status(args) => status::run(args),
         Command::Disk(args) => image::run(args),
         Command::Kv(args) => kv::run(args),

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use byway::CacheStatus;
+use byway_nvme::control::MirrorHealth;
 
 use crate::daemon::Socket;
 use crate::live::Watch;
@@ -29,14 +30,31 @@ pub fn run(args: Args) -> Result<()> {
     let (direct, kernel) = (status.direct_ops, status.kernel_ops);
     say!("Daemon {}: {direct} direct operations, {kernel} relayed", status.pid)?;
     say!("{}", cache_line(&status.cache, status.cache.hit_rate_since(&CacheStatus::default())))?;
+    if let Some(error) = &status.reload_error {
+        say!("The last reload failed: {}", printable(error))?;
+    }
     let volumes = status.volumes.into_iter().map(|volume| {
-        let state = match volume.unsupported {
-            Some(why) => format!("local route only: {why}"),
-            None => if volume.paused { "paused" } else { "serving" }.into(),
+        let state = match (volume.missing, volume.unsupported) {
+            (Some(why), _) => format!("waiting: {why}"),
+            (_, Some(why)) => format!("local route only: {why}"),
+            _ if volume.stopped => "stopped, or has recorded an error; unmount and check it".into(),
+            _ if volume.paused => "paused".into(),
+            _ => {
+                if volume.direct_writes { "serving" } else { "serving; writes are relayed" }.into()
+            }
         };
         [volume.dir, volume.file_system, volume.medium, state]
     });
     table(["VOLUME", "TYPE", "MEDIUM", "STATE"], volumes)?;
+    let mirrors = status.mirrors.into_iter().map(|mirror| {
+        let state = match mirror.health {
+            MirrorHealth { failed: true, .. } => "degraded: a leg has failed",
+            MirrorHealth { degraded: true, .. } => "degraded: catching up",
+            _ => "healthy",
+        };
+        [mirror.disk, size::show(mirror.health.resync_bytes), state.into()]
+    });
+    table(["MIRRORED DISK", "TO RESYNC", "STATE"], mirrors)?;
     let clients = status.clients.into_iter().map(|client| {
         [
             client.pid.to_string(),

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use byway_volume::{FileSystem, Scratch, Spec, interrupt};
+use byway_volume::{FileSystem, Grown, Scratch, Spec, interrupt};
 
 use crate::daemon::Socket;
 use crate::{drive, size};
@@ -12,6 +12,14 @@ use crate::{drive, size};
 pub enum Args {
     /// Make a volume and mount it, or mount an image or a drive made earlier
     Create(Create),
+    /// Make a volume that `create` made larger, while it is in use
+    Grow {
+        /// Where it is mounted
+        dir: PathBuf,
+        /// Its new size, such as 4G
+        #[arg(long, value_parser = size::parse::<u64>)]
+        size: u64,
+    },
     /// Unmount a volume that `create` made. One in RAM loses its files; an image or a drive keeps them
     Destroy {
         /// Where it is mounted
@@ -59,11 +67,12 @@ pub struct Served {
 
 pub fn run(args: Args) -> Result<()> {
     // Ctrl-C must not leave half a volume.
-    if matches!(args, Args::Create(_) | Args::Destroy { .. }) {
+    if matches!(args, Args::Create(_) | Args::Grow { .. } | Args::Destroy { .. }) {
         interrupt::catch()?;
     }
     match args {
         Args::Create(args) => create(args),
+        Args::Grow { dir, size } => grow(&dir, size),
         Args::Destroy { dir } => destroy(&dir),
         Args::Hold(args) => drive::hold(args),
         Args::Pause(Served { dir, socket }) => {
@@ -95,6 +104,15 @@ fn create(Create { dir, size, image, fs, block_size, sector_size, drive }: Creat
         (true, _) => say!("Made a {what} at {dir:?}, in RAM: its files go with it, or on reboot."),
         (false, true) => say!("Made a {what} at {dir:?}, kept {place}."),
         (false, false) => say!("Mounted the {what} {place} at {dir:?}, with its files."),
+    }?;
+    Ok(())
+}
+
+fn grow(dir: &Path, size: u64) -> Result<()> {
+    let Grown { from, to } = byway_volume::grow(dir, size)?;
+    match from == to {
+        true => say!("{dir:?} has {}, and its file system fills that.", size::show(to)),
+        false => say!("Grew {dir:?} from {} to {}.", size::show(from), size::show(to)),
     }?;
     Ok(())
 }

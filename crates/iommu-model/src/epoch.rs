@@ -91,7 +91,7 @@ fn wait_until(done: impl Fn() -> bool) {
 
 /// An `Option<Arc<T>>` that can be read under a [`Guard`].
 #[derive(Debug)]
-pub(crate) struct Slot<T>(AtomicPtr<T>, PhantomData<Arc<T>>);
+pub struct Slot<T>(AtomicPtr<T>, PhantomData<Arc<T>>);
 
 impl<T> Default for Slot<T> {
     fn default() -> Self {
@@ -100,6 +100,7 @@ impl<T> Default for Slot<T> {
 }
 
 impl<T> Slot<T> {
+    /// The present value.
     #[inline]
     pub fn load<'g>(&'g self, _guard: &'g Guard<'_>) -> Option<Seen<'g, T>> {
         NonNull::new(self.0.load(Acquire)).map(|value| Seen(value, PhantomData))

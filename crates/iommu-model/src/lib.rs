@@ -19,7 +19,7 @@ mod sync {
 }
 
 pub use dma::{DmaRegion, DmaSpace};
-pub use epoch::{Guard, Reader, Seen};
+pub use epoch::{Guard, Reader, Seen, Slot};
 pub use table::{BlockRange, Mapping, Retired, Table};
 pub use windows::{Iommu, Window};
 

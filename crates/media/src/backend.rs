@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::pci::{BOUNCE_SLOT_BYTES, PollerQueue};
 use crate::uring::{PassthroughQueue, PassthroughRing};
-use crate::{Medium, NvmePath, Op};
+use crate::{DmaMappings, Medium, NvmePath, Op};
 
 /// A poller's own queue on an [`NvmePath`].
 pub(crate) enum NvmeQueue {
@@ -14,11 +14,11 @@ pub(crate) enum NvmeQueue {
     Passthrough(PassthroughQueue),
 }
 
-/// One block medium.
-pub(crate) struct Backend {
-    pub fd: OwnedFd,
+/// One poller's handle on a block medium. Making and dropping it may block.
+pub struct Backend {
+    pub(crate) fd: OwnedFd,
     /// Where in `fd` the medium starts.
-    pub start: u64,
+    pub(crate) start: u64,
     read_align: usize,
     write_align: usize,
     nvme: Option<NvmeQueue>,
@@ -26,8 +26,15 @@ pub(crate) struct Backend {
     in_flight: u32,
 }
 
+impl std::fmt::Debug for Backend {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("Backend").field("fd", &self.fd).finish_non_exhaustive()
+    }
+}
+
 impl Backend {
-    fn new(medium: &Medium) -> io::Result<Option<Self>> {
+    /// Opens `medium`, and makes a queue on its [`NvmePath`]. A memory medium needs none.
+    pub fn new(medium: &Medium) -> io::Result<Option<Self>> {
         let Medium::Block { fd, start, .. } = medium else { return Ok(None) };
         let nvme = match medium.nvme_path() {
             None => None,
@@ -46,12 +53,24 @@ impl Backend {
         }))
     }
 
-    pub fn alignment(&self, op: Op) -> usize {
+    /// Its passthrough ring, whose writes may outlast this process.
+    pub(crate) fn ring(&self) -> Option<&Arc<PassthroughRing>> {
+        if let Some(NvmeQueue::Passthrough(queue)) = &self.nvme { Some(&queue.ring) } else { None }
+    }
+
+    /// The IOVA of a mapping's first byte, if this is a PCI drive that has it mapped.
+    #[inline]
+    pub(crate) fn iova(&self, mappings: &DmaMappings) -> Option<u64> {
+        let Some(NvmeQueue::Pci(queue)) = &self.nvme else { return None };
+        mappings.iova(&queue.holder)
+    }
+
+    pub(crate) fn alignment(&self, op: Op) -> usize {
         if op == Op::Write { self.write_align } else { self.read_align }
     }
 
     /// The most that one I/O may move, to or from memory that has or lacks an IOVA on the drive.
-    pub fn max_io_bytes(&self, has_iova: bool) -> usize {
+    pub(crate) fn max_io_bytes(&self, has_iova: bool) -> usize {
         match &self.nvme {
             Some(NvmeQueue::Pci(_)) if !has_iova => BOUNCE_SLOT_BYTES,
             Some(NvmeQueue::Passthrough(queue)) => queue.namespace.max_transfer_bytes,
@@ -61,6 +80,7 @@ impl Backend {
 }
 
 /// One poller's handles on the block media.
+#[derive(Default)]
 pub struct Backends {
     by_medium: Vec<Option<Backend>>,
     /// The sum of their `in_flight`.
@@ -70,18 +90,10 @@ pub struct Backends {
 }
 
 impl Backends {
-    /// Opens the block media among `media`, and makes a queue on each [`NvmePath`].
-    pub fn new(media: &[Medium]) -> io::Result<Self> {
-        let by_medium = media.iter().map(Backend::new).collect::<io::Result<_>>()?;
-        Ok(Self { by_medium, in_flight: 0, completed: Vec::new() })
-    }
-
-    /// The passthrough rings, whose writes may outlast this process.
-    pub fn rings(&self) -> impl Iterator<Item = &Arc<PassthroughRing>> {
-        self.by_medium.iter().flatten().filter_map(|backend| match &backend.nvme {
-            Some(NvmeQueue::Passthrough(queue)) => Some(&queue.ring),
-            _ => None,
-        })
+    /// Replaces the backend of a medium that has nothing in flight.
+    pub fn replace(&mut self, medium: usize, backend: Option<Backend>) -> Option<Backend> {
+        self.by_medium.resize_with(self.by_medium.len().max(medium + 1), || None);
+        std::mem::replace(&mut self.by_medium[medium], backend)
     }
 
     /// Whether some NVMe queue has commands in flight, and so needs [`poll`](Self::poll).

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use byway_nvme::memory::{Span, View};
 use rustix::fs::FallocateFlags;
 
-use crate::pci::IommuMapping;
+use crate::pci::{Connection, IommuMapping};
 use crate::{Medium, NvmePath, Registration};
 
 /// A contiguous part of a mapping. A transfer owns its buffers until it ends.
@@ -52,20 +53,19 @@ pub fn copy_buffers(buffers: &[impl Buffer], flat: View<'_>, to_buffers: bool) -
 #[derive(Debug, Default)]
 pub struct DmaMappings {
     fixed_buffer: Option<Registration>,
-    /// By medium.
-    drives: Vec<Option<IommuMapping>>,
+    drives: Vec<IommuMapping>,
 }
 
 impl DmaMappings {
     /// Maps `len` bytes of `fd` from `offset` for every PCI drive among `media`.
     pub fn new(
-        media: &[Medium],
+        media: &[Arc<Medium>],
         fixed_buffer: Option<Registration>,
         fd: BorrowedFd<'_>,
         offset: u64,
         len: usize,
     ) -> Self {
-        let drives = media.iter().map(|medium| {
+        let drives = media.iter().filter_map(|medium| {
             let Some(NvmePath::Pci(holder)) = medium.nvme_path() else { return None };
             // Otherwise the holder would allocate the pages, while the kernel's requests wait.
             rustix::fs::fallocate(fd, FallocateFlags::KEEP_SIZE, offset, len as u64).ok()?;
@@ -78,8 +78,8 @@ impl DmaMappings {
         self.fixed_buffer.as_ref().map(|registration| registration.index() as u16)
     }
 
-    /// The IOVA of the mapping's first byte on a medium's drive.
-    pub(crate) fn iova(&self, medium: usize) -> Option<u64> {
-        self.drives.get(medium)?.as_ref().map(IommuMapping::iova)
+    /// The IOVA of the mapping's first byte on the drive of `holder`.
+    pub(crate) fn iova(&self, holder: &Arc<Connection>) -> Option<u64> {
+        self.drives.iter().find(|mapping| mapping.is_on(holder)).map(IommuMapping::iova)
     }
 }

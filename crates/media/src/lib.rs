@@ -17,6 +17,7 @@ pub mod pci;
 mod transfer;
 mod uring;
 
+pub use backend::Backend;
 pub use buffer::{Buffer, DmaMappings, copy_buffers};
 pub use medium::{Medium, NvmePath};
 pub use transfer::{Extent, Op, Request, Transfers};

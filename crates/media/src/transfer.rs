@@ -11,9 +11,9 @@ use byway_nvme::memory::{SharedMemory, Span};
 use rustix::io::Errno;
 use slab::Slab;
 
-use crate::backend::Backends;
+use crate::backend::{Backend, Backends};
 use crate::uring::{InFlight, Io};
-use crate::{Buffer, DmaMappings, Medium, Ring, copy_buffers};
+use crate::{Buffer, DmaMappings, Ring, copy_buffers};
 
 /// Limits on what is in flight, which bound both memory and the time that draining takes. Each medium
 /// has its own, so that one that has stalled holds up no other.
@@ -46,7 +46,7 @@ pub struct Extent {
 /// A transfer, as the caller asks for it.
 #[derive(Debug)]
 pub struct Request<B> {
-    /// The medium's index among those that the [`Transfers`] were made from.
+    /// The index that the medium's backend was [set](Transfers::set_backend) at.
     pub medium: usize,
     /// What to do.
     pub op: Op,
@@ -127,7 +127,8 @@ impl<B: Buffer> Transfer<B> {
         }
         let mut push =
             |op, address, mapping: &Span, part: Range<usize>, dma: Option<&DmaMappings>| {
-                let (backend, base) = (to.get(medium), dma.and_then(|dma| dma.iova(medium)));
+                let backend = to.get(medium);
+                let base = dma.and_then(|dma| backend.iova(dma));
                 let (offset, step) =
                     (backend.start + address, backend.max_io_bytes(base.is_some()));
                 for at in part.clone().step_by(step) {
@@ -206,7 +207,7 @@ impl<B: Buffer> Transfer<B> {
 pub struct Transfers<B> {
     /// The caller submits and reaps it, and may watch eventfds through it.
     pub ring: Ring,
-    pub(crate) backends: Backends,
+    backends: Backends,
     transfers: Slab<Transfer<B>>,
     ios: InFlight,
     /// For each medium, how many transfers it has in flight, and their bytes.
@@ -215,16 +216,22 @@ pub struct Transfers<B> {
 }
 
 impl<B: Buffer> Transfers<B> {
-    /// Makes a ring, opens the block media among `media`, and makes a queue on each NVMe drive.
-    pub fn new(media: &[Medium]) -> io::Result<Self> {
+    /// Makes a ring. It has no medium yet.
+    pub fn new() -> io::Result<Self> {
         Ok(Self {
             ring: Ring::new()?,
-            backends: Backends::new(media)?,
+            backends: Backends::default(),
             transfers: Slab::new(),
             ios: InFlight::default(),
-            loads: vec![(0, 0); media.len()],
+            loads: Vec::new(),
             spare_bounces: Vec::new(),
         })
+    }
+
+    /// Adds or removes a medium that has no transfer in flight. Returns the backend that it had.
+    pub fn set_backend(&mut self, medium: usize, backend: Option<Backend>) -> Option<Backend> {
+        self.loads.resize(self.loads.len().max(medium + 1), (0, 0));
+        self.backends.replace(medium, backend)
     }
 
     /// Whether some NVMe queue has commands in flight, and so needs [`poll_nvme`](Self::poll_nvme).

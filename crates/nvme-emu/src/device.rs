@@ -3,19 +3,21 @@
 use std::io;
 use std::num::NonZeroUsize;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use byway_cache::{FileCache, Misses};
 use byway_iommu_model::{Access, DeviceId, Iommu, Mapping, Pasid, Reader, Table};
-use byway_media::{Medium, Registration, Registry};
+use byway_media::{Backend, Medium, Registration, Registry};
+use byway_nvme::control::PollerStatus;
 use byway_nvme::memory::View;
 use byway_nvme::vendor::{Handle, WindowId};
+use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::process::{getpriority_process, setpriority_process};
-use rustix::thread::{CpuSet, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::budget::Budgets;
 use crate::client::{Client, Namespaces};
@@ -23,6 +25,7 @@ use crate::datapath::read_blocks;
 use crate::dma::ClientMemory;
 use crate::file::{KernelFile, Open};
 use crate::file_state::FileState;
+use crate::media::{Media, index_of};
 use crate::meter::Meter;
 use crate::poller::{Mailbox, Message, Poller};
 use crate::process::{Process, Processes};
@@ -39,8 +42,9 @@ pub struct Device {
     pub(crate) shared: Arc<Shared>,
     pub(crate) pollers: Vec<Arc<Mailbox>>,
     threads: Vec<JoinHandle<()>>,
-    /// Present if some medium does I/O through the pollers' rings.
-    registry: Option<Arc<Registry>>,
+    registry: Arc<Registry>,
+    /// Held while a medium is added or removed.
+    media_lock: Mutex<()>,
     last_pasid: AtomicU64,
 }
 
@@ -51,6 +55,31 @@ pub struct Hold {
     _registration: Option<Registration>,
 }
 
+/// A medium that the device serves, until [`Device::remove_medium`].
+#[derive(Debug)]
+pub struct Namespace {
+    id: DeviceId,
+    shared: Arc<Shared>,
+}
+
+impl Namespace {
+    /// What windows and commands name it by.
+    pub fn id(&self) -> DeviceId {
+        self.id
+    }
+
+    /// The medium as it is now.
+    pub fn medium(&self) -> Option<Arc<Medium>> {
+        self.shared.media.get(self.id)
+    }
+
+    /// Puts a longer mapping of the same image in a memory medium's place. Callers take turns.
+    pub fn remap(&self, medium: Medium) {
+        assert!(matches!(medium, Medium::Memory(_)), "a block medium needs backends");
+        self.shared.media.replace(self.id, Some(medium.into()));
+    }
+}
+
 impl Device {
     /// Starts the pollers. The first medium is `DeviceId(1)`, the next `DeviceId(2)`, and so on.
     /// `timing` slows the memory media down to a modelled device.
@@ -59,33 +88,73 @@ impl Device {
         pollers: NonZeroUsize,
         timing: Option<Timing>,
     ) -> io::Result<Self> {
-        let uses_rings = media.iter().any(Medium::uses_rings);
         let shared = Arc::new(Shared {
             iommu: Iommu::default(),
-            media,
+            media: Media::default(),
             interrupter: Interrupter::new()?,
             workers: Workers::start()?,
             processes: Processes::new()?,
             timing: timing.map(Model::new),
         });
+        let pollers = (0..pollers.get())
+            .map(|index| Poller::new(index, &shared))
+            .collect::<io::Result<Vec<_>>>()?;
         let mut device = Self {
             shared,
             pollers: Vec::new(),
             threads: Vec::new(),
-            registry: None,
+            registry: Registry::new(pollers.iter().map(Poller::ring)),
+            media_lock: Mutex::default(),
             last_pasid: AtomicU64::new(0),
         };
-        let pollers = (0..pollers.get())
-            .map(|index| Poller::new(index, &device.shared))
-            .collect::<io::Result<Vec<_>>>()?;
-        if uses_rings {
-            device.registry = Some(Registry::new(pollers.iter().map(Poller::transfers))?);
-        }
         for poller in pollers {
             device.pollers.push(poller.mailbox());
             device.threads.push(spawn_vital("byway-poller", move || poller.run())?);
         }
+        media.into_iter().try_for_each(|medium| device.add_medium(medium).map(drop))?;
         Ok(device)
+    }
+
+    /// Starts serving a medium, under the lowest id that is free.
+    pub fn add_medium(&self, medium: Medium) -> io::Result<Namespace> {
+        let (_lock, medium) = (self.media_lock.lock(), Arc::new(medium));
+        let backends = self.pollers.iter().map(|_| Backend::new(&medium));
+        let backends = backends.collect::<io::Result<Vec<_>>>()?;
+        if medium.uses_rings() {
+            backends.iter().flatten().try_for_each(|backend| self.registry.add(backend))?;
+        }
+        // No command reaches a medium before it has a window.
+        let id = self.shared.media.add(&medium);
+        let id = id.ok_or_else(|| io::Error::other("the daemon has as many volumes as it can"))?;
+        self.set_backends(id, backends);
+        Ok(Namespace { id, shared: Arc::clone(&self.shared) })
+    }
+
+    /// Closes a medium whose windows have all been closed.
+    pub fn remove_medium(&self, namespace: &Namespace) {
+        let _lock = self.media_lock.lock();
+        self.set_backends(namespace.id, self.pollers.iter().map(|_| None).collect());
+        self.shared.media.replace(namespace.id, None);
+    }
+
+    /// Gives each poller its backend, and drops the old ones on this thread.
+    fn set_backends(&self, device: DeviceId, backends: Vec<Option<Backend>>) {
+        let (reply, replies) = mpsc::channel();
+        for (poller, backend) in self.pollers.iter().zip(backends) {
+            poller.send(Message::SetBackend(index_of(device), backend, reply.clone()));
+        }
+        drop(reply);
+        replies.iter().for_each(drop);
+    }
+
+    /// Has the pollers take up the changes that [`Budgets::set_share`] has made.
+    pub fn refresh_shares(&self) {
+        self.pollers.iter().for_each(|poller| poller.send(Message::RefreshShares));
+    }
+
+    /// Each poller's load.
+    pub fn poller_status(&self) -> Vec<PollerStatus> {
+        self.pollers.iter().map(|poller| poller.status()).collect()
     }
 
     /// A PASID that no other client has had.
@@ -103,13 +172,6 @@ impl Device {
         self.shared.processes.add(pidfd, connection)
     }
 
-    /// The four bytes at `address`, if `device` is a memory medium.
-    #[inline]
-    pub fn peek(&self, device: DeviceId, address: usize) -> Option<u32> {
-        let Medium::Memory(memory) = self.shared.medium(device)? else { return None };
-        Some(memory.view().get(address, size_of::<u32>())?.word(0).load(Relaxed))
-    }
-
     /// Fills `to` with a file's bytes from `offset`, by address. The caller keeps `table` current.
     /// Returns whether it could, or `None` if `device` is not a memory medium.
     pub fn read_memory(
@@ -119,8 +181,8 @@ impl Device {
         offset: u64,
         to: View<'_>,
     ) -> Option<bool> {
-        let Medium::Memory(medium) = self.shared.medium(device)? else { return None };
-        Some(read_blocks(table, medium.view(), offset, to))
+        let Medium::Memory(medium) = &*self.shared.media.get(device)? else { return None };
+        Some(matches!(read_blocks(table, medium.view(), offset, to), Ok(Some(_))))
     }
 
     /// A client whose commands are translated in `pasid`'s address space. Give each PASID one.
@@ -172,14 +234,17 @@ impl Device {
         }
     }
 
-    /// Pins the pollers to `cpus`, one each and round again, unless there are none.
+    /// Pins the pollers to `cpus`, one each and round again. With none, they may run wherever the
+    /// calling thread may.
     pub fn pin_pollers(&self, cpus: &[usize]) -> io::Result<()> {
-        self.pollers.iter().zip(cpus.iter().cycle()).try_for_each(|(poller, &cpu)| {
+        let mut cpus = cpus.iter().cycle();
+        self.pollers.iter().try_for_each(|poller| {
             let mut set = CpuSet::new();
-            if cpu >= CpuSet::MAX_CPU {
-                return Err(Errno::INVAL.into());
+            match cpus.next() {
+                None => set = sched_getaffinity(None)?,
+                Some(CpuSet::MAX_CPU..) => return Err(Errno::INVAL.into()),
+                Some(&cpu) => set.set(cpu),
             }
-            set.set(cpu);
             Ok(sched_setaffinity(Some(*poller.thread.wait()), &set)?)
         })
     }
@@ -208,9 +273,8 @@ impl Device {
 
     /// Holds a leased file on `device`. Take the hold before publishing the file's table.
     pub fn hold(&self, device: DeviceId, file: BorrowedFd<'_>) -> io::Result<Hold> {
-        let in_rings = self.shared.medium(device).is_some_and(Medium::uses_rings);
-        let registration =
-            self.registry.as_ref().filter(|_| in_rings).map(|registry| registry.file(file));
+        let in_rings = self.shared.media.get(device).is_some_and(|medium| medium.uses_rings());
+        let registration = in_rings.then(|| self.registry.file(file));
         Ok(Hold { _registration: registration.transpose()? })
     }
 
@@ -222,7 +286,8 @@ impl Device {
         offset: u64,
         len: u64,
     ) -> Result<ClientMemory, Errno> {
-        ClientMemory::map(&self.shared.media, self.registry.as_ref(), budgets, fd, offset, len)
+        let registry = Some(&self.registry).filter(|registry| registry.has_tables());
+        ClientMemory::map(&self.shared.media.all(), registry, budgets, fd, offset, len)
     }
 }
 

@@ -28,7 +28,7 @@ impl ClientMemory {
     /// Maps part of `fd` here and for `media`. There is a `registry` if some medium does DMA through
     /// io_uring.
     pub fn map(
-        media: &[Medium],
+        media: &[Arc<Medium>],
         registry: Option<&Arc<Registry>>,
         budgets: &Budgets,
         fd: BorrowedFd<'_>,

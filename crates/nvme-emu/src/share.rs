@@ -1,8 +1,8 @@
 //! A tenant's share of the device: its weight, and its rate limits.
 
 use std::num::{NonZeroU16, NonZeroU64};
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, AtomicU64};
 use std::time::{Duration, Instant};
 
 /// How much unused allowance is kept, which covers a poller's lateness.
@@ -20,22 +20,37 @@ pub struct Cost {
 }
 
 /// One limit, as the time up to which its allowance has been spent.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct RateLimit {
-    per_second: NonZeroU64,
+    /// Zero for no limit.
+    per_second: AtomicU64,
     spent_until_ns: AtomicU64,
 }
 
 impl RateLimit {
+    fn rate(&self) -> Option<NonZeroU64> {
+        NonZeroU64::new(self.per_second.load(Relaxed))
+    }
+
+    /// What is owed at the old rate is forgiven.
+    fn set_rate(&self, rate: Option<NonZeroU64>) {
+        let rate = rate.map_or(0, u64::from);
+        if self.per_second.swap(rate, Relaxed) != rate {
+            self.spent_until_ns.store(0, Relaxed);
+        }
+    }
+
     /// How much may start now, which is zero until `Err`'s time.
     fn allowance(&self, now_ns: u64) -> Result<u64, u64> {
+        let Some(rate) = self.rate() else { return Ok(u64::MAX) };
         let spent_until = self.spent_until_ns.load(Relaxed);
         let saved = now_ns.checked_sub(spent_until).ok_or(spent_until)?.min(BURST_NS);
-        Ok((u128::from(saved) * u128::from(self.per_second.get()) / SECOND_NS) as u64 + 1)
+        Ok((u128::from(saved) * u128::from(rate.get()) / SECOND_NS) as u64 + 1)
     }
 
     fn spend(&self, amount: u64, now_ns: u64) {
-        let time = (u128::from(amount) * SECOND_NS).div_ceil(self.per_second.get().into()) as u64;
+        let Some(rate) = self.rate() else { return };
+        let time = (u128::from(amount) * SECOND_NS).div_ceil(rate.get().into()) as u64;
         self.spent_until_ns.update(Relaxed, Relaxed, |until| {
             until.max(now_ns.saturating_sub(BURST_NS)).saturating_add(time)
         });
@@ -45,59 +60,47 @@ impl RateLimit {
 /// What the clients of one tenant get between them. Pollers write to it only if it has a limit.
 #[derive(Debug)]
 pub struct Share {
-    weight: NonZeroU16,
-    commands: Option<RateLimit>,
-    bytes: Option<RateLimit>,
+    weight: AtomicU16,
+    commands: RateLimit,
+    bytes: RateLimit,
     origin: Instant,
 }
 
 impl Default for Share {
     fn default() -> Self {
-        Self::new(NonZeroU16::MIN, None, None)
+        let (commands, bytes) = Default::default();
+        Self { weight: 1.into(), commands, bytes, origin: Instant::now() }
     }
 }
 
 impl Share {
-    /// Tenants that want more than a poller can do get its time in proportion to their `weight`.
-    /// The limits hold over all pollers, however idle they are.
-    pub fn new(
-        weight: NonZeroU16,
-        commands_per_second: Option<NonZeroU64>,
-        bytes_per_second: Option<NonZeroU64>,
-    ) -> Self {
-        let limit = |per_second| RateLimit { per_second, spent_until_ns: 0.into() };
-        let (commands, bytes) = (commands_per_second.map(limit), bytes_per_second.map(limit));
-        Self { weight, commands, bytes, origin: Instant::now() }
+    pub fn set(&self, weight: NonZeroU16, commands: Option<NonZeroU64>, bytes: Option<NonZeroU64>) {
+        self.weight.store(weight.get(), Relaxed);
+        self.commands.set_rate(commands);
+        self.bytes.set_rate(bytes);
     }
 
-    /// Its weight.
     pub fn weight(&self) -> u16 {
-        self.weight.get()
+        self.weight.load(Relaxed)
     }
 
-    pub(crate) fn is_limited(&self) -> bool {
-        self.commands.is_some() || self.bytes.is_some()
+    pub fn is_limited(&self) -> bool {
+        self.commands.rate().or(self.bytes.rate()).is_some()
     }
 
     /// How many of `wanted` commands of about `bytes_each` may start now, or else when one may.
-    pub(crate) fn allow(&self, wanted: u32, bytes_each: u64, now: Instant) -> Result<u32, Instant> {
-        let allowance = |limit: &Option<RateLimit>| {
-            let allowance =
-                limit.as_ref().map_or(Ok(u64::MAX), |limit| limit.allowance(self.ns(now)));
-            allowance.map_err(|ns| self.origin + Duration::from_nanos(ns))
+    pub fn allow(&self, wanted: u32, bytes_each: u64, now: Instant) -> Result<u32, Instant> {
+        let allowance = |limit: &RateLimit| {
+            limit.allowance(self.ns(now)).map_err(|ns| self.origin + Duration::from_nanos(ns))
         };
         let by_bytes = allowance(&self.bytes)?.div_ceil(bytes_each.max(1));
         Ok(allowance(&self.commands)?.min(by_bytes).min(wanted.into()) as u32)
     }
 
     /// Pays for `cost`, from future allowance if need be.
-    pub(crate) fn spend(&self, cost: Cost, now: Instant) {
-        if let Some(limit) = &self.commands {
-            limit.spend(cost.commands.into(), self.ns(now));
-        }
-        if let Some(limit) = &self.bytes {
-            limit.spend(cost.bytes as u64, self.ns(now));
-        }
+    pub fn spend(&self, cost: Cost, now: Instant) {
+        self.commands.spend(cost.commands.into(), self.ns(now));
+        self.bytes.spend(cost.bytes as u64, self.ns(now));
     }
 
     fn ns(&self, time: Instant) -> u64 {
@@ -111,7 +114,8 @@ mod tests {
 
     /// The commands that a greedy client starts in one second, after an hour of silence.
     fn greedy(commands: u64, bytes: u64, bytes_each: u64) -> u64 {
-        let share = Share::new(NonZeroU16::MIN, NonZeroU64::new(commands), NonZeroU64::new(bytes));
+        let share = Share::default();
+        share.set(NonZeroU16::MIN, NonZeroU64::new(commands), NonZeroU64::new(bytes));
         let start = share.origin + Duration::from_secs(3600);
         let (mut now, mut total) = (start, 0);
         while now - start < Duration::from_secs(1) {

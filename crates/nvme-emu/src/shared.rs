@@ -10,6 +10,7 @@ use crate::client::Client;
 use crate::data::DataPointer;
 use crate::failure::Failure;
 use crate::file::Open;
+use crate::media::Media;
 use crate::process::Processes;
 use crate::sys::Interrupter;
 use crate::timing::Model;
@@ -19,18 +20,11 @@ use crate::workers::Workers;
 #[derive(Debug)]
 pub struct Shared {
     pub iommu: Iommu<Open>,
-    pub media: Vec<Medium>,
+    pub media: Media,
     pub workers: Arc<Workers>,
     pub processes: Arc<Processes>,
     pub interrupter: Interrupter,
     pub timing: Option<Model>,
-}
-
-impl Shared {
-    #[inline]
-    pub fn medium(&self, device: DeviceId) -> Option<&Medium> {
-        self.media.get((device.0 as usize).wrapping_sub(1))
-    }
 }
 
 /// What a poller translates addresses with while it holds an epoch guard.
@@ -43,6 +37,11 @@ pub struct Translator<'g> {
 }
 
 impl<'g> Translator<'g> {
+    #[inline]
+    pub fn medium(self, device: DeviceId) -> Option<&'g Medium> {
+        self.shared.media.load(self.guard, device)
+    }
+
     /// The `len` bytes that `command` points at, which the device will use with `access`.
     #[inline(always)]
     pub fn buffer(

@@ -85,6 +85,9 @@ pub enum Request {
     Routing(crate::notify::Routing),
     /// Something about a window's locks.
     Lock(WindowId, LockRequest),
+    /// Has the daemon read its settings again. For root only. Answered by [`Reply::Done`] once they
+    /// are all in force.
+    Reload,
 }
 
 /// What a client asks of the gate, which keeps the locks of a leased file.
@@ -111,6 +114,7 @@ pub struct Verdict {
 
 /// What the shim answers.
 #[derive(Debug, Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "a reply is never stored")]
 pub enum Reply {
     /// The request failed.
     Error {
@@ -174,6 +178,77 @@ pub struct Status {
     pub clients: Vec<ClientStatus>,
     /// The files that they have open.
     pub files: Vec<FileStatus>,
+    /// The threads that serve queues.
+    pub pollers: Vec<PollerStatus>,
+    /// The mirrors of the disks that are being served.
+    pub mirrors: Vec<MirrorStatus>,
+    /// How often an open file has been taken off the direct route.
+    pub revocations: Revocations,
+    /// Why the settings file, as it was last read, is not wholly in force.
+    pub reload_error: Option<String>,
+}
+
+/// A thread that serves queues.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PollerStatus {
+    /// Its queue pairs.
+    pub queues: u64,
+    /// The time for which it has had work.
+    pub busy_ns: u64,
+    /// The processor time that it has taken, which includes spinning with no work.
+    pub cpu_ns: u64,
+}
+
+/// A served disk's mirror, as the disk's function last reported it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct MirrorStatus {
+    /// The [`ClientStatus::id`] of the function.
+    pub client: u64,
+    /// The function's tenant.
+    pub tenant: String,
+    /// The disk's file. Empty for an asker who sees no files.
+    pub disk: String,
+    /// Its health.
+    pub health: MirrorHealth,
+}
+
+/// Whether a mirror's two legs agree.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MirrorHealth {
+    /// Whether a leg has missed writes.
+    pub degraded: bool,
+    /// Whether that leg is out of use, and so is not catching up.
+    pub failed: bool,
+    /// How much is left to compare and copy.
+    pub resync_bytes: u64,
+}
+
+/// Revocations since the daemon started, by their cause.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Revocations {
+    /// Another open, or a truncation.
+    pub opened: u64,
+    /// The volume was paused.
+    pub paused: u64,
+    /// The file's attributes changed, its volume stopped, or a step failed.
+    pub other: u64,
+}
+
+/// What has failed for a tenant since the daemon started.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Errors {
+    /// Commands that the medium or the file system failed with `EIO`.
+    pub io: u64,
+    /// Commands that found the volume or a quota full.
+    pub no_space: u64,
+    /// Commands that failed otherwise, mostly by their client's mistake.
+    pub other: u64,
+    /// Connections and opens that were refused at its limits.
+    pub limit: u64,
 }
 
 /// The read cache, which all tenants share. All zeros if there is none.
@@ -215,6 +290,14 @@ pub struct VolumeStatus {
     pub paused: bool,
     /// Why none of its files can be direct, if so.
     pub unsupported: Option<String>,
+    /// Why the folder is not served yet, if so. The fields above are then empty, but for `dir`.
+    pub missing: Option<String>,
+    /// Whether its file system has been found shut down, or with an error on record.
+    pub stopped: bool,
+    /// Whether overwrites can be direct, and not only reads.
+    pub direct_writes: bool,
+    /// If present, a file is direct only if none but these users may write it.
+    pub trusted_users: Option<Vec<u32>>,
 }
 
 /// A user, or the clients of a socket of their own.
@@ -227,6 +310,8 @@ pub struct TenantStatus {
     pub weight: u16,
     /// Its commands since the daemon started.
     pub traffic: Traffic,
+    /// Its failures.
+    pub errors: Errors,
 }
 
 /// A connected client.

@@ -190,6 +190,8 @@ pub enum Routing {
     Attach(Attach),
     /// From a function: waits until the router has stopped using its files.
     Detach,
+    /// From a function: says how the mirror of this disk is, for the daemon's status.
+    Mirror(String, crate::control::MirrorHealth),
 }
 
 /// One side's end of a ring. A ring has an entry for each slot, so it is never full.

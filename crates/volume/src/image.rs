@@ -10,7 +10,11 @@ use rustix::mount::MountFlags;
 
 use crate::{FileSystem, Spec, about, refuse, tool};
 
-const MIB: u64 = 1 << 20;
+pub(crate) const MIB: u64 = 1 << 20;
+const TMPFS_FLAGS: MountFlags =
+    MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+/// An image in RAM, in its tmpfs.
+pub(crate) const RAM_NAME: &str = "image";
 
 /// An image that is ours to attach.
 pub(crate) struct Image {
@@ -58,12 +62,38 @@ pub fn available_memory() -> io::Result<u64> {
 pub(crate) fn in_ram(dir: &Path, spec: &Spec) -> io::Result<Image> {
     let size = new_size(spec, available_memory()?, "memory")?;
     fs::create_dir(dir)?;
-    let options = format!("huge=always,mode=0700,size={}", size.next_multiple_of(2 * MIB));
-    let options = std::ffi::CString::new(options)?;
-    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    rustix::mount::mount("byway", dir, "tmpfs", flags, options.as_c_str())
+    let options = std::ffi::CString::new(tmpfs_options(size))?;
+    rustix::mount::mount("byway", dir, "tmpfs", TMPFS_FLAGS, options.as_c_str())
         .map_err(about("cannot mount a tmpfs with huge pages at", dir))?;
-    Image::new(dir.join("image"), size, spec)?.sized()
+    Image::new(dir.join(RAM_NAME), size, spec)?.sized()
+}
+
+/// Gives the tmpfs at `dir` room for an image of `size` bytes.
+pub(crate) fn resize_tmpfs(dir: &Path, size: u64) -> io::Result<()> {
+    rustix::mount::mount_remount(dir, TMPFS_FLAGS, tmpfs_options(size))
+        .map_err(about("cannot enlarge", dir))
+}
+
+fn tmpfs_options(size: u64) -> String {
+    format!("huge=always,mode=0700,size={}", size.next_multiple_of(2 * MIB))
+}
+
+/// The free bytes of the file system that holds `path`.
+pub(crate) fn available_space(path: &Path) -> io::Result<u64> {
+    let host = rustix::fs::statvfs(path)?;
+    Ok(host.f_bavail.saturating_mul(host.f_frsize))
+}
+
+/// Checks that `bytes` fit in `room` bytes of `resource`.
+pub(crate) fn check_room(bytes: u64, room: u64, resource: &str) -> io::Result<()> {
+    if bytes > room {
+        return Err(refuse(format!(
+            "the volume needs {} MiB of {resource} and {} MiB are available; ask for less",
+            bytes / MIB,
+            room / MIB
+        )));
+    }
+    Ok(())
 }
 
 /// Opens an image of ours at `path`, or makes one and names it in `made`.
@@ -84,8 +114,7 @@ pub(crate) fn on_disk(
     if parent.starts_with(mount_point) {
         return Err(refuse("the volume would hide its own image; put it in another folder"));
     }
-    let host = rustix::fs::statvfs(&parent)?;
-    let size = new_size(spec, host.f_bavail.saturating_mul(host.f_frsize), "disk space")?;
+    let size = new_size(spec, available_space(&parent)?, "disk space")?;
     let image = Image::new(parent.join(name), size, spec)?;
     *made = Some(image.path.clone());
     // Without this a power cut could lose the image's name, and all synced data with it.
@@ -118,7 +147,7 @@ fn existing(path: PathBuf, spec: &Spec) -> io::Result<Image> {
     Ok(Image { path, size, file_system, is_new: false, file })
 }
 
-fn whole_blocks(size: u64) -> u64 {
+pub(crate) fn whole_blocks(size: u64) -> u64 {
     size - size % 4096
 }
 
@@ -136,13 +165,7 @@ fn new_size(spec: &Spec, room: u64, resource: &str) -> io::Result<u64> {
             "{size} bytes is too small for {file_system}; ask for {least}M or more"
         )));
     }
-    if size > room {
-        return Err(refuse(format!(
-            "the volume needs {} MiB of {resource} and {} MiB are available; ask for less",
-            size / MIB,
-            room / MIB
-        )));
-    }
+    check_room(size, room, resource)?;
     if ![1024, 2048, 4096].contains(&spec.block_size) || spec.block_size < spec.sector_size {
         return Err(refuse("use a block size of 1K, 2K or 4K, no smaller than a sector"));
     }

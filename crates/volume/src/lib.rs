@@ -1,10 +1,11 @@
-//! Making and removing volumes: an ext4 or XFS file system on a loop device, over an image in RAM
+//! Making, growing and removing volumes: an ext4 or XFS file system on a loop device, over an image in RAM
 //! or on a disk, or else on a PCI drive.
 //!
 //! Nothing here formats, mounts over or removes what it did not make. An image is known by its
 //! file system's label, and a mounted volume by a record under `/run/byway-volumes`.
 
 mod drive;
+mod grow;
 mod image;
 pub mod interrupt;
 mod loop_device;
@@ -27,6 +28,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
 
 pub use drive::{DriveSpec, PciAddress, create_on_drive};
+pub use grow::{Grown, grow};
 pub use image::available_memory;
 use record::{Attachment, Record};
 pub use scratch::Scratch;
@@ -210,7 +212,9 @@ fn prepare_mount_point(dir: &Path, record: &mut Record) -> io::Result<(PathBuf, 
 
 fn mount(device: &Path, dir: &Path, file_system: FileSystem, is_new: bool) -> io::Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
-    rustix::mount::mount(device, dir, file_system.name(), flags, None)
+    // Otherwise the inode tables that growth adds are zeroed later, which punches holes in the image.
+    let options = (file_system == FileSystem::Ext4).then_some(c"noinit_itable");
+    rustix::mount::mount(device, dir, file_system.name(), flags, options)
         .map_err(about("cannot mount", device))?;
     if is_new {
         fs::set_permissions(dir, Permissions::from_mode(0o1777))?;
@@ -259,16 +263,7 @@ fn claim_mount_point(dir: &Path) -> io::Result<File> {
 /// error names the processes that use it. Needs root.
 pub fn destroy(dir: impl AsRef<Path>) -> io::Result<Destroyed> {
     require_root()?;
-    let dir = dir.as_ref();
-    let dir = mounts::resolve(dir).or_else(|_| std::path::absolute(dir))?;
-    // Several records name one folder if an earlier volume there was unmounted by hand.
-    let mut records = Record::at(&dir)?;
-    records.sort_by_key(|record| !record.is_mounted());
-    let mut records = records.into_iter();
-    let current = records.next().ok_or_else(|| {
-        let advice = "name a folder that `byway volume create` set up";
-        io::Error::new(ErrorKind::NotFound, format!("Byway made no volume at {dir:?}; {advice}"))
-    })?;
+    let (dir, current, records) = find_records(dir.as_ref())?;
     if !current.is_mounted() && current.is_attached() && current.drive.is_none() {
         return Err(io::Error::new(
             ErrorKind::ResourceBusy,
@@ -280,6 +275,20 @@ pub fn destroy(dir: impl AsRef<Path>) -> io::Result<Destroyed> {
         undo(stale)?;
     }
     Ok(destroyed)
+}
+
+/// The real name of `dir`, the record of the volume there, and older ones. Several records name one
+/// folder if an earlier volume there was unmounted by hand.
+fn find_records(dir: &Path) -> io::Result<(PathBuf, Record, impl Iterator<Item = Record>)> {
+    let dir = mounts::resolve(dir).or_else(|_| std::path::absolute(dir))?;
+    let mut records = Record::at(&dir)?;
+    records.sort_by_key(|record| !record.is_mounted());
+    let mut records = records.into_iter();
+    let current = records.next().ok_or_else(|| {
+        let advice = "name a folder that `byway volume create` set up";
+        io::Error::new(ErrorKind::NotFound, format!("Byway made no volume at {dir:?}; {advice}"))
+    })?;
+    Ok((dir, current, records))
 }
 
 /// Undoes whichever of the record's steps still stand.

@@ -6,15 +6,16 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use linux_raw_sys::loop_device::{
     LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LOOP_CONFIGURE, LOOP_CTL_ADD, LOOP_CTL_REMOVE,
-    loop_config,
+    LOOP_GET_STATUS64, LOOP_SET_CAPACITY, loop_config, loop_info64,
 };
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::io::Errno;
-use rustix::ioctl::{IntegerSetter, Setter, ioctl};
+use rustix::ioctl::{Getter, IntegerSetter, NoArg, Setter, ioctl};
 
 use crate::mounts::parse_device;
 use crate::{Spec, about, refuse, sysfs_dir};
@@ -83,6 +84,27 @@ fn make_node(path: &Path, sysfs: &Path) -> io::Result<()> {
         Ok(()) | Err(Errno::EXIST) => Ok(()),
         Err(errno) => Err(errno.into()),
     }
+}
+
+/// The node of a loop device.
+pub(crate) fn path_of(device: u64) -> io::Result<PathBuf> {
+    let sysfs = sysfs_dir(device);
+    let path = Path::new("/dev").join(fs::read_link(&sysfs)?.file_name().unwrap_or_default());
+    make_node(&path, &sysfs).map(|()| path)
+}
+
+/// Whether `image` is the file under `device`.
+pub(crate) fn is_over(device: &File, image: &File) -> io::Result<bool> {
+    // SAFETY: the opcode fills one `loop_info64`.
+    let info = unsafe { ioctl(device, Getter::<LOOP_GET_STATUS64, loop_info64>::new()) }?;
+    let image = image.metadata()?;
+    Ok((info.lo_device, info.lo_inode) == (image.dev(), image.ino()))
+}
+
+/// Makes `device` as long as its image now is.
+pub(crate) fn update_capacity(device: &File) -> io::Result<()> {
+    // SAFETY: the opcode takes no argument.
+    Ok(unsafe { ioctl(device, NoArg::<LOOP_SET_CAPACITY>::new()) }?)
 }
 
 /// Removes a device that [`attach`] added. The kernel refuses while it is attached or open, and the

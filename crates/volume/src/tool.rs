@@ -1,4 +1,4 @@
-//! The system programs that format and identify an image.
+//! The system programs that format, grow and identify an image.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -26,6 +26,16 @@ pub(crate) fn format(device: &Path, file_system: FileSystem, block_size: u32) ->
     };
     let mut mkfs = command(&format!("mkfs.{file_system}"));
     run(mkfs.args(["-q", "-L", LABEL]).args(options.split(' ')).arg(device)).map(drop)
+}
+
+/// Grows the file system that is mounted at `dir` to fill `device`. The kernel does that, through
+/// its journal.
+pub(crate) fn grow(device: &Path, dir: &Path, file_system: FileSystem) -> io::Result<()> {
+    match file_system {
+        FileSystem::Ext4 => run(command("resize2fs").arg(device)),
+        FileSystem::Xfs => run(command("xfs_growfs").arg("-d").arg(dir)),
+    }
+    .map(drop)
 }
 
 /// The file system in `image`, if it is one that [`format`] made.
@@ -60,8 +70,8 @@ fn output(command: &mut Command) -> io::Result<Output> {
     command.output().map_err(|error| {
         let program = command.get_program().to_string_lossy();
         let package = match &*program {
-            "mkfs.ext4" => "e2fsprogs",
-            "mkfs.xfs" => "xfsprogs",
+            "mkfs.ext4" | "resize2fs" => "e2fsprogs",
+            "mkfs.xfs" | "xfs_growfs" => "xfsprogs",
             "losetup" => "mount",
             _ => "util-linux",
         };
@@ -79,6 +89,10 @@ fn run(command: &mut Command) -> io::Result<String> {
         return Ok(String::from_utf8_lossy(&stdout).into_owned());
     }
     let stderr = String::from_utf8_lossy(&stderr);
-    let cause = stderr.lines().find(|line| !line.is_empty()).unwrap_or("no message");
+    // resize2fs starts with its version.
+    let cause = stderr
+        .lines()
+        .find(|line| !line.is_empty() && !line.starts_with("resize2fs 1"))
+        .unwrap_or("no message");
     Err(io::Error::other(format!("{} failed: {cause}", command.get_program().display())))
 }

@@ -21,7 +21,10 @@ pub(crate) fn describe(device: u64) -> String {
     if users.is_empty() {
         return "unmount what is mounted inside it, or stop what uses it, and try again".into();
     }
-    format!("stop {} and try again", users.join(", "))
+    let is_served = users.iter().any(|user| user.starts_with("byway-gate "));
+    let other_way =
+        "; the daemon also lets go of a folder that is taken out of `dirs` and reloaded";
+    format!("stop {} and try again{}", users.join(", "), if is_served { other_way } else { "" })
 }
 
 fn uses(process: &Path, device: (u32, u32)) -> bool {

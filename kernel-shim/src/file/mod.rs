@@ -166,7 +166,13 @@ impl DerefMut for Locked<'_> {
 
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
-        *self.file.summary.lock() = self.phase.open().map(|open| Summary {
+        let mut summary = self.file.summary.lock();
+        if let Some(Description { route: Err(reason), .. }) = self.phase.open()
+            && summary.as_ref().is_some_and(|before| before.route.is_direct())
+        {
+            self.file.files.count_revocation(reason);
+        }
+        *summary = self.phase.open().map(|open| Summary {
             fd: Arc::clone(&open.fd),
             opens: open.opens,
             route: open.route(),

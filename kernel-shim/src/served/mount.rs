@@ -13,6 +13,8 @@ use rustix::fs::{AtFlags, StatxFlags};
 #[derive(Debug)]
 pub struct Mount {
     pub file_system: String,
+    /// Where this mount is.
+    pub point: PathBuf,
     /// Where its top folder is mounted. A container may see only a folder inside it.
     pub top_folder: Option<PathBuf>,
     options: String,
@@ -38,6 +40,7 @@ impl Mount {
         let from_end = |n: usize| String::from_utf8_lossy(ours[ours.len() - n]).into_owned();
         Some(Self {
             file_system: from_end(3),
+            point: unescape(ours[4]),
             top_folder: whole.map(|fields| unescape(fields[4])),
             options: from_end(1),
         })
@@ -56,8 +59,8 @@ impl Mount {
     }
 }
 
-/// The kernel writes white space and backslashes as a backslash and three octal digits.
-fn unescape(field: &[u8]) -> PathBuf {
+/// `mountinfo` and `fstab` have white space and backslashes as a backslash and three octal digits.
+pub fn unescape(field: &[u8]) -> PathBuf {
     let mut parts = field.split(|byte| *byte == b'\\');
     let mut path = parts.next().unwrap_or_default().to_vec();
     for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {

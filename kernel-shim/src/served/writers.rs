@@ -80,10 +80,17 @@ impl TrustedWriters {
         ))
     }
 
+    /// Root, and then the owner of the top folder if that is someone else.
+    pub fn users(&self) -> impl Iterator<Item = u32> {
+        let owner = || {
+            let top = fs::symlink_metadata(self.top_folder.as_ref()?).ok()?;
+            (top.dev() == self.device && top.uid() != ROOT).then(|| top.uid())
+        };
+        std::iter::once(ROOT).chain(std::iter::once_with(owner).flatten())
+    }
+
     fn trusts_user(&self, user: u32) -> bool {
-        let top_folder = || fs::symlink_metadata(self.top_folder.as_ref()?).ok();
-        user == ROOT
-            || top_folder().is_some_and(|top| (top.dev(), top.uid()) == (self.device, user))
+        self.users().any(|trusted| trusted == user)
     }
 
     fn trusts_group(&self, group: u32) -> bool {

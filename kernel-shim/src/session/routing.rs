@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use byway_nvme::control::MirrorHealth;
 use byway_nvme::notify::{CLASSIFIER_DATA, Routing};
 use byway_nvme_emu::{Attachment, RoutedDisk};
 use parking_lot::Mutex;
@@ -26,6 +27,8 @@ pub type RoutedDisks = Mutex<HashMap<u128, Arc<RoutedDisk>>>;
 pub struct Roles {
     owned: Mutex<Option<(u128, Arc<RoutedDisk>)>>,
     attachment: Mutex<Option<Attachment>>,
+    /// The disk and the health that its function last reported.
+    pub mirror: Mutex<Option<(String, MirrorHealth)>>,
 }
 
 impl Roles {
@@ -82,6 +85,7 @@ impl Roles {
                 *self.attachment.lock() = Some(attachment);
                 return Ok(fds.into());
             }
+            Routing::Mirror(disk, health) => *self.mirror.lock() = Some((disk, health)),
             Routing::Detach => {
                 if let Some(attachment) = &*self.attachment.lock() {
                     attachment.detach();

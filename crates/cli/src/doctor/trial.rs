@@ -1,13 +1,15 @@
-//! The checks that need a volume.
+//! The checks that need a volume, and the daemon that they run.
 
-use std::io::Read;
-use std::os::unix::fs::FileExt;
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use byway::Runtime;
+use byway::{File, Route, Runtime};
 use byway_volume::{Scratch, Spec, interrupt};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -21,7 +23,29 @@ fn temporary_volume() -> Result<(TempDir, Scratch)> {
 }
 
 /// `byway serve`, stopped when dropped.
-struct Daemon(Child);
+pub struct Daemon(Child);
+
+impl Daemon {
+    /// Serves `dir` with one more `option`, on a socket in `folder` that only root can use.
+    pub fn start(dir: &Path, folder: &Path, option: &str) -> Result<(Self, Runtime)> {
+        let (socket, mut serve) = (folder.join("socket"), Command::new(std::env::current_exe()?));
+        serve.args(["serve", option, "--log-level=off", "--socket-mode=600", "--socket"]);
+        // In a process group of its own, Ctrl-C leaves it to be stopped before the volume is removed.
+        serve.arg(&socket).arg(dir).process_group(0).stderr(Stdio::piped());
+        let mut daemon = Self(serve.env_remove("NOTIFY_SOCKET").spawn()?);
+        loop {
+            interrupt::check()?;
+            if let Ok(runtime) = Runtime::connect(&socket) {
+                return Ok((daemon, runtime));
+            } else if daemon.0.try_wait()?.is_some() {
+                let mut said = String::new();
+                daemon.0.stderr.take().expect("it is piped").read_to_string(&mut said)?;
+                bail!("the daemon did not start: {}", said.trim().trim_start_matches("byway: "));
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
 
 impl Drop for Daemon {
     fn drop(&mut self) {
@@ -32,36 +56,33 @@ impl Drop for Daemon {
     }
 }
 
+/// Makes a file in `dir`, which has no name by the time that this returns, and reads it directly.
+pub fn read_new_file(runtime: &Runtime, dir: &Path) -> Result<File> {
+    let data: Vec<u8> = (0..1u32 << 14).flat_map(u32::to_le_bytes).collect();
+    let made = tempfile::Builder::new().prefix(".byway-doctor-").make_in(dir, |path| {
+        let mut file = fs::File::options().write(true).create_new(true).mode(0o600).open(path)?;
+        file.write_all(&data)
+            .and_then(|()| file.sync_all())
+            .map(|()| file)
+            .inspect_err(|_| drop(fs::remove_file(path)))
+    });
+    let name = made.context("not tried, as no file can be made there")?.into_temp_path();
+    let mut options = runtime.options();
+    let file = options.read(true).write(true).prefer_direct(true).open(&name)?;
+    if let Route::Kernel(why) = file.route() {
+        bail!("{why}");
+    }
+    let mut block = [0; 4096];
+    file.read_exact_at(&mut block, 4096)?;
+    ensure!(block == data[4096..8192], "a direct read gave wrong bytes; do not use Byway here");
+    Ok(file)
+}
+
 /// The whole path at once, which also tries fanotify's permission events and FIEMAP.
 pub fn direct_read() -> Result<String> {
     let (folder, volume) = temporary_volume()?;
-    let (path, socket) = (volume.dir.join("trial"), folder.path().join("socket"));
-    let data: Vec<u8> = (0..1u32 << 16).flat_map(u32::to_le_bytes).collect();
-    std::fs::write(&path, &data)?;
-
-    let mut serve = Command::new(std::env::current_exe()?);
-    serve.args(["serve", "--trust-users", "--log-level=off", "--socket"]);
-    // In a process group of its own, Ctrl-C leaves it to be stopped before the volume is removed.
-    serve.arg(&socket).arg(&volume.dir).process_group(0).stderr(Stdio::piped());
-    let mut daemon = Daemon(serve.spawn()?);
-    let runtime = loop {
-        interrupt::check()?;
-        if let Ok(runtime) = Runtime::connect(&socket) {
-            break runtime;
-        } else if daemon.0.try_wait()?.is_some() {
-            let mut said = String::new();
-            daemon.0.stderr.take().expect("it is piped").read_to_string(&mut said)?;
-            bail!("the daemon did not start: {}", said.trim().trim_start_matches("byway: "));
-        }
-        std::thread::sleep(Duration::from_millis(5));
-    };
-
-    let (file, mut block) =
-        (runtime.options().read(true).prefer_direct(true).open(&path)?, [0; 4096]);
-    let route = file.route();
-    ensure!(route.is_direct(), "a file on a temporary volume is not direct: {route}");
-    file.read_exact_at(&mut block, 4096)?;
-    ensure!(block == data[4096..8192], "a direct read gave wrong bytes; do not use Byway here");
+    let (_daemon, runtime) = Daemon::start(&volume.dir, folder.path(), "--trust-users")?;
+    read_new_file(&runtime, &volume.dir).context("on a temporary volume")?;
     Ok("read a file directly, on a temporary volume".into())
 }
 

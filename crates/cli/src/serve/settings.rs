@@ -1,5 +1,6 @@
 //! The daemon's settings, each declared once as both an option and a key of the TOML file.
 
+use std::collections::HashMap;
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -7,6 +8,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, anyhow};
 use byway_kernel_shim::Timing;
 use serde::de::{Deserialize, Deserializer, Error};
+use toml::de::{DeTable, DeValue};
 use tracing::level_filters::LevelFilter;
 
 use super::Setup;
@@ -14,13 +16,13 @@ use super::metrics::Address;
 use super::tenants::Tenant;
 use crate::size;
 
-#[derive(clap::Args, serde::Deserialize)]
+#[derive(Clone, clap::Args, serde::Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
     /// Folders on ext4 or XFS; only the files under them can be direct
     #[arg(value_name = "DIR")]
     #[serde(default)]
-    dirs: Vec<PathBuf>,
+    pub(super) dirs: Vec<PathBuf>,
     /// Where the guard cannot load, let a file be direct whoever may write it. Each such user could
     /// then reach other files of the volume
     #[arg(long)]
@@ -28,7 +30,7 @@ pub struct Settings {
     trust_users: bool,
     /// Where to listen [default: $BYWAY_SOCKET, or /run/byway/byway.sock]
     #[arg(long, value_name = "PATH")]
-    socket: Option<PathBuf>,
+    pub socket: Option<PathBuf>,
     /// Who may connect, as for chmod; clients reach only the files they can open [default: 666, or
     /// 660 with a group]
     #[arg(long, value_name = "MODE")]
@@ -77,16 +79,45 @@ pub struct Settings {
     log_level: Option<Level>,
 }
 
+/// Where a settings file has each key and each tenant, for messages.
+#[derive(Default)]
+pub struct Lines {
+    keys: HashMap<String, String>,
+    tenants: Vec<String>,
+}
+
+impl Lines {
+    /// The start of a message about `key`. It is empty if the file does not have that.
+    pub fn of_key(&self, key: &str) -> String {
+        self.keys.get(key).cloned().unwrap_or_default()
+    }
+
+    /// The same for a tenant. The file's come before those of options.
+    pub fn of_tenant(&self, index: usize) -> String {
+        self.tenants.get(index).cloned().unwrap_or_default()
+    }
+}
+
 impl Settings {
     /// Reads a TOML file, whose relative paths start from its own folder.
-    pub fn read(path: &Path) -> Result<Self> {
+    pub fn read(path: &Path) -> Result<(Self, Lines)> {
         let text =
             std::fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?;
+        let place = |offset: usize| {
+            let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+            format!("{path:?}, line {line}: ")
+        };
         let mut settings: Self = toml::from_str(&text).map_err(|error| {
-            let before = text.bytes().take(error.span().map_or(0, |span| span.start));
-            let line = 1 + before.filter(|&byte| byte == b'\n').count();
-            anyhow!("{path:?}, line {line}: {}", error.message().trim().replace('\n', "; "))
+            let place = place(error.span().map_or(0, |span| span.start));
+            anyhow!("{place}{}", error.message().trim().replace('\n', "; "))
         })?;
+        let mut lines = Lines::default();
+        for (key, value) in DeTable::parse(&text)?.get_ref() {
+            lines.keys.insert(key.get_ref().to_string(), place(key.span().start));
+            if let ("tenant", DeValue::Array(tenants)) = (&**key.get_ref(), value.get_ref()) {
+                lines.tenants = tenants.iter().map(|tenant| place(tenant.span().start)).collect();
+            }
+        }
         let folder = path.parent().unwrap_or(path);
         let paths = settings.dirs.iter_mut().chain(&mut settings.socket);
         let paths = paths.chain(settings.tenant.iter_mut().flat_map(|tenant| &mut tenant.socket));
@@ -95,7 +126,7 @@ impl Settings {
             _ => None,
         });
         paths.for_each(|path| *path = folder.join(&*path));
-        Ok(settings)
+        Ok((settings, lines))
     }
 
     /// Overrides what is set here, and leaves the rest.
@@ -110,11 +141,11 @@ impl Settings {
         config.trust_users |= self.trust_users;
         set(&mut config.socket, self.socket);
         if let Some(Group(id)) = self.socket_group {
-            setup.socket_group = Some(id);
+            config.socket_access.group = Some(id);
             // A group would mean nothing on a socket that is open to all.
-            config.socket_mode &= 0o770;
+            config.socket_access.mode &= 0o770;
         }
-        set(&mut config.socket_mode, self.socket_mode.map(|mode| mode.0));
+        set(&mut config.socket_access.mode, self.socket_mode.map(|mode| mode.0));
         set(&mut config.pollers, self.pollers);
         set(&mut config.poller_cpus, self.pin.map(|cpus| cpus.0));
         set(&mut config.poller_nice, self.poller_nice.map(|nice| nice.0));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Result, bail};
-use byway_kernel_shim::{Limits, Members, TenantConfig};
+use byway_kernel_shim::{Limits, Members, SocketAccess, TenantConfig};
 use serde::Deserialize;
 
 use super::settings::{Bytes, Group, Mode, User};
@@ -43,15 +43,12 @@ impl FromStr for Tenant {
 }
 
 impl Tenant {
-    /// Its configuration, and the group of its socket. Its limits start from `limits`.
-    pub fn resolve(self, limits: Limits) -> Result<(TenantConfig, Option<u32>)> {
+    /// Its configuration. Its limits start from `limits`.
+    pub fn resolve(self, limits: Limits) -> Result<TenantConfig> {
         let group = self.socket_group.map(|group| group.0);
-        let members = match (self.user, self.socket, self.socket_mode) {
+        let members = match (self.user, self.socket, &self.socket_mode) {
             (Some(User(uid)), None, None) if group.is_none() => Members::User(uid),
-            (None, Some(path), mode) => {
-                let usual = if group.is_some() { 0o660 } else { 0o600 };
-                Members::Socket { path, mode: mode.map_or(usual, |mode| mode.0) }
-            }
+            (None, Some(path), _) => Members::Socket(path),
             _ => bail!("give each tenant either a user, or a socket and its mode and group"),
         };
         let limits = Limits {
@@ -62,12 +59,15 @@ impl Tenant {
         };
         let mut config = TenantConfig::new(members, limits);
         config.name = self.name.unwrap_or(config.name);
+        let usual = if group.is_some() { 0o660 } else { config.socket_access.mode };
+        config.socket_access =
+            SocketAccess { mode: self.socket_mode.map_or(usual, |it| it.0), group };
         config.weight = self.weight.unwrap_or(config.weight);
         config.ops_per_second = self.ops_per_second;
         config.bytes_per_second = match self.bytes_per_second {
             Some(Bytes(0)) => bail!("bytes-per-second must be above 0; leave it out for no limit"),
             bytes => bytes.and_then(|bytes| NonZeroU64::new(bytes.0)),
         };
-        Ok((config, group))
+        Ok(config)
     }
 }

@@ -18,6 +18,7 @@ mod lifecycle;
 mod limits;
 mod locks;
 mod model;
+mod operating;
 mod overhead;
 mod preload;
 mod queues;

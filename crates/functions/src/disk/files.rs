@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use byway::Runtime;
+use byway_nvme::control::Request;
+use byway_nvme::notify::Routing;
 use serde::{Deserialize, Serialize};
 
 use super::adapters::{Bytes, Prefix};
@@ -78,6 +80,8 @@ pub(crate) struct Files {
     /// Whether the files are only looked at, while another process may be writing them.
     pub(super) in_use: bool,
     pub opened: Vec<Arc<byway::File>>,
+    /// Whether a mirror reports its health to the daemon.
+    pub is_served: bool,
     /// The real path of each image in the chain, from the top down.
     pub(super) chain: Vec<PathBuf>,
 }
@@ -94,6 +98,7 @@ impl Files {
             access,
             in_use: false,
             opened: Vec::new(),
+            is_served: false,
             chain: Vec::new(),
         }
     }
@@ -223,7 +228,17 @@ impl Files {
         mirroring: &Mirroring,
     ) -> io::Result<Mirror> {
         let copy = self.copy(disk, image.size(), mirroring, true);
-        Mirror::open(image, copy, self.bitmap(disk, true)?)
+        let mut mirror = Mirror::open(image, copy, self.bitmap(disk, true)?)?;
+        if self.is_served {
+            let (runtime, disk) = (self.runtime.clone(), disk.to_string_lossy().into_owned());
+            mirror.observe(Box::new(move |health| {
+                // The function ends with its connection, and the next one reports afresh.
+                _ = runtime
+                    .as_ref()
+                    .call(&Request::Routing(Routing::Mirror(disk.clone(), health)), &[]);
+            }));
+        }
+        Ok(mirror)
     }
 
     /// What the mirror's bitmap records.

@@ -10,6 +10,7 @@ use std::io;
 use std::ops::Range;
 
 use bitmap::{Bitmap, Regions};
+use byway_nvme::control::MirrorHealth;
 use serde::Serialize;
 
 use crate::copy::{self, Failure};
@@ -50,6 +51,9 @@ impl MirrorStatus {
     }
 }
 
+/// Hears of a mirror's health.
+pub(crate) type Observer = Box<dyn FnMut(MirrorHealth) + Send>;
+
 /// The mirroring function.
 pub struct Mirror {
     legs: [Option<Box<dyn Function>>; 2],
@@ -65,6 +69,8 @@ pub struct Mirror {
     pending_count: u64,
     cursor: u64,
     withdrawn: bool,
+    /// With what it was last told.
+    observer: Option<(Observer, Option<MirrorHealth>)>,
 }
 
 impl Mirror {
@@ -121,6 +127,7 @@ impl Mirror {
             cursor: 0,
             bitmap,
             withdrawn: false,
+            observer: None,
         };
         if let Some(error) = error {
             let kind = error.kind();
@@ -131,6 +138,25 @@ impl Mirror {
             }
         }
         Ok(mirror)
+    }
+
+    /// Tells `observer` of the mirror's health now, when a leg fails or has caught up, and at each
+    /// checkpoint that finds it changed.
+    pub(crate) fn observe(&mut self, observer: Observer) {
+        self.observer = Some((observer, None));
+        self.report();
+    }
+
+    fn report(&mut self) {
+        let Some((observer, last)) = &mut self.observer else { return };
+        let failed = self.failed.is_some();
+        let regions = if failed { self.bitmap.dirty().count() } else { self.pending_count };
+        let resync_bytes = regions.saturating_mul(self.bitmap.region()).min(self.bitmap.size());
+        let health =
+            MirrorHealth { degraded: self.bitmap.behind().is_some(), failed, resync_bytes };
+        if last.replace(health) != Some(health) {
+            observer(health);
+        }
     }
 
     /// Why a leg is out of use, if one is.
@@ -158,6 +184,7 @@ impl Mirror {
         self.bitmap.set_behind(Some(leg))?;
         (self.failed, self.cause) = (Some(leg), error.to_string());
         tracing::warn!("the mirror is degraded: its {leg:?} leg failed: {error}");
+        self.report();
         Ok(())
     }
 
@@ -353,7 +380,9 @@ impl Function for Mirror {
     }
 
     fn checkpoint(&mut self) -> io::Result<()> {
-        self.clean()?;
+        let cleaned = self.clean();
+        self.report();
+        cleaned?;
         // The fast path writes unseen. Withdrawing its places makes regions in use show up again.
         self.withdrawn |= self.recent.count() > 0;
         self.recent = self.recent.emptied();
@@ -373,6 +402,9 @@ impl Function for Mirror {
                     self.withdrawn = true;
                     self.bitmap.set_behind(None)?;
                 }
+            }
+            if self.pending_count == 0 {
+                self.report();
             }
         }
         match (self.failed, self.pending_count) {

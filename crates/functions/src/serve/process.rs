@@ -106,6 +106,7 @@ fn start(
 ) -> io::Result<(Shape, Runtime, Worker, OwnedFd)> {
     let runtime = Runtime::connect(&launch.daemon)?;
     let mut files = Files::new(&runtime);
+    files.is_served = true;
     let mut stack = wrap(launch.recipe.build(&mut files)?)?;
     let Geometry { block, chunk } = stack.geometry();
     // A mirror's regions are far too large for a guest to take as its unit of writing.

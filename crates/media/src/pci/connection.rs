@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 
 use byway_nvme::control;
 use byway_nvme::memory::{SharedMemory, Span, pages_around};
@@ -78,7 +78,7 @@ impl Connection {
         let pages = pages_around(offset, len, rustix::param::page_size());
         let (skip, len) = (offset - pages.start, (pages.end - pages.start) as usize);
         let first_page = self.call(&Request::Map { offset: pages.start, len }, &[fd])?;
-        Ok(IommuMapping { holder: Arc::clone(self), first_page, skip })
+        Ok(IommuMapping { holder: Arc::downgrade(self), first_page, skip })
     }
 
     pub(super) fn call<T: DeserializeOwned>(
@@ -97,16 +97,21 @@ fn receive_reply<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<(T, Vec
     Ok((reply.map_err(|why| io::Error::other(format!("the drive's holder says: {why}")))?, fds))
 }
 
-/// Memory that the drive can use, until this is dropped.
+/// Memory that the drive can use, until this or the connection is dropped.
 #[derive(Debug)]
 pub struct IommuMapping {
-    holder: Arc<Connection>,
+    /// Weak, so that no client keeps a drive that is no longer served.
+    holder: Weak<Connection>,
     /// The IOVA of its first page, and where in that page it starts.
     first_page: u64,
     skip: u64,
 }
 
 impl IommuMapping {
+    pub(crate) fn is_on(&self, holder: &Arc<Connection>) -> bool {
+        self.holder.as_ptr() == Arc::as_ptr(holder)
+    }
+
     /// The address by which the drive knows its first byte.
     pub fn iova(&self) -> u64 {
         self.first_page + self.skip
@@ -115,7 +120,9 @@ impl IommuMapping {
 
 impl Drop for IommuMapping {
     fn drop(&mut self) {
-        if let Err(error) = self.holder.call::<()>(&Request::Unmap { iova: self.first_page }, &[]) {
+        if let Some(holder) = self.holder.upgrade()
+            && let Err(error) = holder.call::<()>(&Request::Unmap { iova: self.first_page }, &[])
+        {
             tracing::debug!(%error, "cannot unmap memory from the drive");
         }
     }

@@ -31,7 +31,7 @@ struct Bounced {
 /// A queue pair that is polled, and that is made anew after each reset.
 #[derive(Debug)]
 pub struct PollerQueue {
-    holder: Arc<Connection>,
+    pub(crate) holder: Arc<Connection>,
     queue: DriveQueue,
     /// The pair's identifier, while the holder counts it as ours.
     id: Option<u16>,

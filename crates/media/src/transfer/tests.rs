@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::*;
 use crate::Event;
+use crate::Medium;
 
 const SECTOR: usize = 512;
 const SIZE: usize = 16 * SECTOR;
@@ -54,7 +55,7 @@ impl Fixture {
         image.write_all_at(&pattern(0, SIZE), 0).unwrap();
         let (fd, align) = (image.try_clone().unwrap().into(), SECTOR);
         let medium = Medium::Block { fd, start: 0, align, write_align: align, nvme_path: None };
-        Self { image, transfers: Transfers::new(&[medium]).unwrap() }
+        Self { image, transfers: transfers_for(&[medium]) }
     }
 
     fn stored(&self) -> Vec<u8> {
@@ -89,6 +90,14 @@ impl Fixture {
             }
         }
     }
+}
+
+fn transfers_for<B: Buffer>(media: &[Medium]) -> Transfers<B> {
+    let mut transfers = Transfers::new().unwrap();
+    for (index, medium) in media.iter().enumerate() {
+        transfers.set_backend(index, Backend::new(medium).unwrap());
+    }
+    transfers
 }
 
 #[test]
@@ -181,7 +190,7 @@ fn a_medium_that_is_full_leaves_room_on_another() {
         let (fd, align) = (fixture.image.try_clone().unwrap().into(), SECTOR);
         Medium::Block { fd, start: 0, align, write_align: align, nvme_path: None }
     };
-    fixture.transfers = Transfers::new(&[medium(), medium()]).unwrap();
+    fixture.transfers = transfers_for(&[medium(), medium()]);
     let buffer = memory(&[0; SECTOR]);
     for key in 0..MAX_TRANSFERS {
         fixture.start(key, Op::Read, &[(Some(0), SECTOR)], &buffer);

@@ -2,16 +2,18 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Weak};
 
 use byway_nvme::memory::Span;
 use io_uring::IoUring;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 
 use super::PassthroughRing;
-use crate::Transfers;
+use crate::{Backend, Ring};
 
 /// The kernel's limits on a ring's tables.
 const MAX_BUFFERS: u32 = 1 << 14;
@@ -27,7 +29,8 @@ enum Table {
 pub struct Registry {
     rings: Vec<Arc<IoUring>>,
     /// These hold the files too, but no buffers.
-    passthrough_rings: Vec<Arc<PassthroughRing>>,
+    passthrough_rings: RwLock<Vec<Weak<PassthroughRing>>>,
+    has_tables: AtomicBool,
     in_use: [Mutex<Slab<()>>; 2],
 }
 
@@ -38,22 +41,38 @@ impl std::fmt::Debug for Registry {
 }
 
 impl Registry {
-    /// Makes empty tables in all the rings of `pollers`.
-    pub fn new<'t, B: 't>(
-        pollers: impl Iterator<Item = &'t Transfers<B>> + Clone,
-    ) -> io::Result<Arc<Self>> {
-        let rings: Vec<_> = pollers.clone().map(|it| Arc::clone(&it.ring.ring)).collect();
-        let files = getrlimit(Resource::Nofile).current.unwrap_or(MAX_FILES).min(MAX_FILES);
-        for ring in &rings {
-            ring.submitter().register_files_sparse(files as u32)?;
-            ring.submitter().register_buffers_sparse(MAX_BUFFERS)?;
+    /// For the pollers' `rings`, which get their tables with the first [`add`](Self::add).
+    pub fn new<'r>(rings: impl Iterator<Item = &'r Ring>) -> Arc<Self> {
+        let rings = rings.map(|it| Arc::clone(&it.ring)).collect();
+        let (passthrough_rings, has_tables, in_use) = Default::default();
+        Arc::new(Self { rings, passthrough_rings, has_tables, in_use })
+    }
+
+    /// Prepares for a medium that [uses rings](crate::Medium::uses_rings). Callers take turns.
+    pub fn add(&self, backend: &Backend) -> io::Result<()> {
+        let files = getrlimit(Resource::Nofile).current.unwrap_or(MAX_FILES).min(MAX_FILES) as u32;
+        if !self.has_tables() {
+            for ring in self.rings.iter().map(|ring| ring.submitter()) {
+                // An earlier try may have got this far.
+                let _ = (ring.unregister_files(), ring.unregister_buffers());
+                ring.register_files_sparse(files)?;
+                ring.register_buffers_sparse(MAX_BUFFERS)?;
+            }
+            self.has_tables.store(true, Release);
         }
-        let passthrough_rings: Vec<_> =
-            pollers.flat_map(|it| it.backends.rings()).cloned().collect();
-        for ring in &passthrough_rings {
-            ring.submitter().register_files_sparse(files as u32)?;
+        if let Some(ring) = backend.ring() {
+            // The files that are held already are on other media, which it never writes.
+            ring.submitter().register_files_sparse(files)?;
+            let mut rings = self.passthrough_rings.write();
+            rings.retain(|ring| ring.strong_count() > 0);
+            rings.push(Arc::downgrade(ring));
         }
-        Ok(Arc::new(Self { rings, passthrough_rings, in_use: Default::default() }))
+        Ok(())
+    }
+
+    /// Whether anything can be registered.
+    pub fn has_tables(&self) -> bool {
+        self.has_tables.load(Acquire)
     }
 
     /// Makes every ring hold `file` open. A dead process's ring lets go only after its I/O ends.
@@ -76,8 +95,10 @@ impl Registry {
     }
 
     fn set_file(&self, index: u32, fd: i32) -> io::Result<()> {
+        let passthrough: Vec<_> =
+            self.passthrough_rings.read().iter().filter_map(Weak::upgrade).collect();
         let plain = self.rings.iter().map(|ring| ring.submitter());
-        let mut rings = plain.chain(self.passthrough_rings.iter().map(|ring| ring.submitter()));
+        let mut rings = plain.chain(passthrough.iter().map(|ring| ring.submitter()));
         rings.try_for_each(|ring| ring.register_files_update(index, &[fd]).map(drop))
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 use byway_bpf_chains::chain::{MAX_READ_BYTES, MAX_READS, Read};
-use byway_iommu_model::{BlockRange, Table};
+use byway_iommu_model::BlockRange;
 use byway_media::Medium;
 use byway_nvme::memory::View;
 use byway_nvme::spec::PAGE;
@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::{Chains, Task};
 use crate::client::Client;
-use crate::datapath::{Authorized, ChainRead, Datapath, Issuer, Progress, Transfer};
+use crate::datapath::{Authorized, ChainRead, Datapath, Issuer, Progress, Transfer, read_blocks};
 use crate::dma::{ClientMemory, PinnedSegment, Segment};
 use crate::failure::{Failure, Outcome};
 use crate::file::Window;
@@ -47,7 +47,7 @@ impl Task {
             let file = self.file_of(index);
             let Ok(window) = file.window(translator) else { continue };
             window.file.note_read(read.offset, read.len, false);
-            let Some(Medium::Memory(medium)) = shared.medium(file.device()) else { continue };
+            let Some(Medium::Memory(medium)) = translator.medium(file.device()) else { continue };
             let table = window.get().mapping.table(translator.guard);
             let mut last = BlockRange { address: None, len: 0 };
             let range = read.offset..read.offset + read.len;
@@ -75,9 +75,11 @@ impl Task {
             let (window, device, id) =
                 (file.window(translator)?, file.device(), file.handle.window);
             let table = window.get().mapping.table(translator.guard);
-            let medium = translator.shared.medium(device).ok_or(Errno::NODEV)?;
+            let medium = translator.medium(device).ok_or(Errno::NODEV)?;
             if let Medium::Memory(medium) = medium {
-                let copied = copy(&table, medium.view(), read, self.chain.buffer(index))?;
+                let to = self.chain.buffer(index);
+                let copied =
+                    read_blocks(&table, medium.view(), read.offset, &mut to[..read.len as usize])?;
                 let Some(len) = copied else { continue };
                 self.chain.filled(index, len);
             } else {
@@ -111,27 +113,6 @@ impl Task {
             self.when_due()
         })
     }
-}
-
-/// Reads from the memory medium, or returns `None` if the read must be relayed.
-#[inline]
-fn copy(
-    table: &Table,
-    medium: View<'_>,
-    read: Read,
-    to: &mut [u8],
-) -> Result<Option<usize>, Errno> {
-    let (mut done, mut inside) = (0, true);
-    let len = table.translate(read.offset..read.offset + read.len, false, |range| {
-        let to = &mut to[done..done + range.len];
-        done += range.len;
-        match range.address.map(|at| medium.get(at as usize, range.len)) {
-            Some(Some(blocks)) => blocks.copy_to(to),
-            Some(None) => inside = false,
-            None => to.fill(0),
-        }
-    });
-    inside.then_some(len).ok_or(Errno::IO)
 }
 
 impl Task {

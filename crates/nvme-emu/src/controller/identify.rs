@@ -40,7 +40,7 @@ impl Controller<'_> {
     }
 
     fn namespace_count(&self) -> u32 {
-        self.client.namespaces.shape().map_or(self.device.shared.media.len() as u32, |_| 1)
+        self.client.namespaces.shape().map_or(self.device.shared.media.highest_id(), |_| 1)
     }
 
     pub(super) fn check_namespace(&self, nsid: u32) -> Result<(), Status> {

@@ -13,6 +13,7 @@ use super::{Authorized, Issuer, Progress};
 use crate::dma::PinnedSegment;
 use crate::failure::{Failure, Outcome};
 use crate::file::Window;
+use crate::media::index_of;
 use crate::request::{Op, Request};
 
 /// A command that has a transfer in flight.
@@ -45,7 +46,7 @@ impl Pending {
     }
 
     fn medium(&self) -> usize {
-        self.request.device.0 as usize - 1
+        index_of(self.request.device)
     }
 
     fn flush(&self) -> media::Request<PinnedSegment> {
@@ -94,8 +95,8 @@ pub struct BlockIo {
 }
 
 impl BlockIo {
-    pub fn new(media: &[Medium]) -> io::Result<Self> {
-        Ok(Self { transfers: Transfers::new(media)?, commands: Slab::new(), writes: 0 })
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { transfers: Transfers::new()?, commands: Slab::new(), writes: 0 })
     }
 
     pub fn is_busy(&self) -> bool {

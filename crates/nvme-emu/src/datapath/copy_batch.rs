@@ -121,7 +121,7 @@ impl<'g> CopyBatch<'g> {
     ) -> Option<CachedWindow<'g>> {
         let Translator { shared, guard, .. } = self.translator;
         let Medium::Memory(medium) =
-            shared.medium(request.device).filter(|_| shared.timing.is_none())?
+            self.translator.medium(request.device).filter(|_| shared.timing.is_none())?
         else {
             return None;
         };

@@ -134,24 +134,65 @@ fn keep_cache_current<T>(
     let result = transfer();
     cache.end_write(&bytes);
     if was_cached {
-        cache.fill(&cache.whole_blocks(&bytes), |at, to| read_blocks(table, medium, at, to));
+        cache.fill(&cache.whole_blocks(&bytes), |at, to| {
+            matches!(read_blocks(table, medium, at, to), Ok(Some(_)))
+        });
     }
     result
 }
 
-/// Fills `to` with the file's bytes from `offset`, as far as it has any. Returns whether it could.
-pub fn read_blocks(table: &Table, medium: View<'_>, offset: u64, to: View<'_>) -> bool {
-    let (mut done, mut is_inside) = (0, true);
-    let read = table.translate(offset..offset + to.len() as u64, false, |range| {
-        let to = to.slice(done, range.len);
-        done += range.len;
-        match range.address.map(|address| medium.get(address as usize, range.len)) {
-            Some(Some(blocks)) => to.copy_from_view(blocks),
-            Some(None) => is_inside = false,
-            None => to.zero(),
+/// Memory that [`read_blocks`] can fill.
+pub trait Destination {
+    fn size(&self) -> usize;
+
+    /// Stores `blocks`, or else zeros, in the `len` bytes from `at`.
+    fn store(&mut self, at: usize, len: usize, blocks: Option<View<'_>>);
+}
+
+impl Destination for View<'_> {
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    #[inline]
+    fn store(&mut self, at: usize, len: usize, blocks: Option<View<'_>>) {
+        let to = self.slice(at, len);
+        blocks.map_or_else(|| to.zero(), |blocks| to.copy_from_view(blocks));
+    }
+}
+
+impl Destination for &mut [u8] {
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    #[inline]
+    fn store(&mut self, at: usize, len: usize, blocks: Option<View<'_>>) {
+        match blocks {
+            Some(blocks) => blocks.copy_to(&mut self[at..at + len]),
+            None => self[at..at + len].fill(0),
         }
+    }
+}
+
+/// Fills `to` with the file's bytes from `offset`, as far as it has any. Returns how many, or `None`
+/// if the read must be relayed.
+#[inline]
+pub fn read_blocks(
+    table: &Table,
+    medium: View<'_>,
+    offset: u64,
+    mut to: impl Destination,
+) -> Result<Option<usize>, Errno> {
+    let (mut done, mut is_inside) = (0, true);
+    let len = table.translate(offset..offset + to.size() as u64, false, |range| {
+        match range.address.map(|address| medium.get(address as usize, range.len)) {
+            Some(None) => is_inside = false,
+            blocks => to.store(done, range.len, blocks.flatten()),
+        }
+        done += range.len;
     });
-    read.is_some() && is_inside
+    is_inside.then_some(len).ok_or(Errno::IO)
 }
 
 /// Copies a transfer that is in several pieces on either side.

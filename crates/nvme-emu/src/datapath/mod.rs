@@ -87,7 +87,7 @@ impl Datapath {
     pub fn new(poller: usize, shared: &Shared, inbox: Arc<dyn Inbox<Relayed>>) -> io::Result<Self> {
         Ok(Self {
             poller,
-            block: BlockIo::new(&shared.media)?,
+            block: BlockIo::new()?,
             delayed: Delayed::default(),
             exits: ExitWatch::new(&shared.processes)?,
             inbox,
@@ -129,7 +129,7 @@ impl Datapath {
 
         let direct = match (
             request.op,
-            shared.medium(request.device).ok_or(Status::INVALID_NAMESPACE)?,
+            translator.medium(request.device).ok_or(Status::INVALID_NAMESPACE)?,
             &data,
         ) {
             _ if must_relay || (request.modifies() && window.file.state.has_dead_writers()) => None,

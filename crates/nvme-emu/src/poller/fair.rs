@@ -238,6 +238,14 @@ impl Scheduler {
         }
     }
 
+    /// Takes up new rate limits, under which a throttled group may be due at once.
+    pub(super) fn refresh_shares(&mut self, groups: &mut RunQueue) {
+        for (_, PolledGroup { account, .. }) in &mut groups.all {
+            account.is_limited = account.share.is_limited();
+        }
+        self.release_at = self.release_at.map(|_| Instant::now());
+    }
+
     /// When [`tick`](Self::tick) next has something to do.
     pub fn next_release(&self) -> Option<Instant> {
         self.release_at

@@ -3,10 +3,13 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
 
 use byway_iommu_model::Pasid;
+use byway_media::Backend;
+use byway_nvme::control::PollerStatus;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::Pid;
 
@@ -34,8 +37,17 @@ pub enum Message {
     Chain(Box<Task>),
     /// Something to do to a routed disk.
     Router(RouterMessage),
+    /// Adds or removes the backend of the medium with this index, and hands back the old one.
+    SetBackend(usize, Option<Backend>, Sender<Option<Backend>>),
+    /// Some tenant's rate limits have changed.
+    RefreshShares,
     Stop,
 }
+
+/// The time of a poller's rounds that had work, in nanoseconds. Only the poller writes its line.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+struct BusyTime(AtomicU64);
 
 /// The sending side.
 #[derive(Debug)]
@@ -48,6 +60,7 @@ pub struct Mailbox {
     pub groups: AtomicUsize,
     /// The poller's thread, once it runs.
     pub thread: OnceLock<Pid>,
+    busy: BusyTime,
 }
 
 impl Mailbox {
@@ -62,6 +75,7 @@ impl Mailbox {
                 wake,
                 groups: 0.into(),
                 thread: OnceLock::new(),
+                busy: BusyTime::default(),
             },
             receiver,
         ))
@@ -75,6 +89,20 @@ impl Mailbox {
         if self.asleep.load(SeqCst) {
             let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
         }
+    }
+
+    /// The poller's load.
+    pub fn status(&self) -> PollerStatus {
+        let mut status = PollerStatus::default();
+        status.queues = self.groups.load(Relaxed) as u64;
+        status.busy_ns = self.busy.0.load(Relaxed);
+        status.cpu_ns = self.thread.get().and_then(|thread| cpu_ns(*thread)).unwrap_or(0);
+        status
+    }
+
+    #[inline]
+    pub(super) fn add_busy_time(&self, time: Duration) {
+        self.busy.0.store(self.busy.0.load(Relaxed) + time.as_nanos() as u64, Relaxed);
     }
 
     pub(super) fn wake_fd(&self) -> BorrowedFd<'_> {
@@ -95,6 +123,14 @@ impl Mailbox {
         }
         self.asleep.store(false, SeqCst);
     }
+}
+
+/// The sum of a thread's `utime` and `stime`; see proc_pid_stat(5).
+fn cpu_ns(thread: Pid) -> Option<u64> {
+    let stat = std::fs::read_to_string(format!("/proc/self/task/{thread}/stat")).ok()?;
+    let times = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(2);
+    let ticks: u64 = times.map(|time| time.parse::<u64>().ok()).sum::<Option<_>>()?;
+    Some(ticks * (1_000_000_000 / rustix::param::clock_ticks_per_second()))
 }
 
 impl Inbox<Relayed> for Mailbox {

@@ -17,7 +17,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use byway_iommu_model::Reader;
-use byway_media::Transfers;
+use byway_media::Ring;
 use byway_wait::{Next, Policy, PollerPolicy, Rounds, cpus};
 
 use self::activity::Activity;
@@ -26,7 +26,6 @@ pub use self::group::PolledGroup;
 pub use self::mailbox::{GroupId, Mailbox, Message};
 use self::run_queue::RunQueue;
 use crate::datapath::{BATCH, Datapath, Wakeup};
-use crate::dma::PinnedSegment;
 use crate::router::Routers;
 use crate::shared::Shared;
 
@@ -69,8 +68,8 @@ impl Poller {
         })
     }
 
-    pub fn transfers(&self) -> &Transfers<PinnedSegment> {
-        &self.datapath.block.transfers
+    pub fn ring(&self) -> &Ring {
+        &self.datapath.block.transfers.ring
     }
 
     pub fn mailbox(&self) -> Arc<Mailbox> {
@@ -82,7 +81,7 @@ impl Poller {
         self.datapath.exits.start();
         self.mailbox.thread.get_or_init(rustix::thread::gettid);
         let mut policy = PollerPolicy::new(Policy::for_this_process(), Instant::now());
-        let mut last_parking = Instant::now();
+        let (mut last_parking, mut began) = (Instant::now(), Instant::now());
         while !self.stopping || self.datapath.block.is_busy() {
             self.activity = Activity::begin();
             let mut worked = false;
@@ -93,6 +92,10 @@ impl Poller {
                 }
             }
             let now = Instant::now();
+            if worked {
+                self.mailbox.add_busy_time(now - began);
+            }
+            began = now;
             self.scheduler.tick(&mut self.groups, now);
             if worked && now - last_parking > PARK_AFTER {
                 last_parking = now;
@@ -103,12 +106,16 @@ impl Poller {
                 Next::Spin => {}
                 Next::Yield => {
                     std::thread::yield_now();
-                    policy.end_yield(Instant::now());
+                    began = Instant::now();
+                    policy.end_yield(began);
                 }
                 // The host has been woken, so both are runnable.
                 Next::Migrate if cpus::two_are_free(2) => cpus::leave(self.activity.cpu),
                 Next::Migrate => {}
-                Next::Sleep { idle, timeout } => self.sleep(idle, timeout),
+                Next::Sleep { idle, timeout } => {
+                    self.sleep(idle, timeout);
+                    began = Instant::now();
+                }
             }
         }
     }
@@ -212,6 +219,10 @@ impl Poller {
                 groups.wake(task.permit.group as usize).chains.resume(task);
             }
             Message::Router(message) => self.routers.on_message(&mut self.datapath, message),
+            Message::SetBackend(medium, backend, reply) => {
+                let _ = reply.send(self.datapath.block.transfers.set_backend(medium, backend));
+            }
+            Message::RefreshShares => self.scheduler.refresh_shares(groups),
             Message::Stop => self.stopping = true,
         }
     }

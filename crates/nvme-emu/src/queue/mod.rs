@@ -272,6 +272,7 @@ impl QueueGroup {
         self.sampler.on_completion(permit);
         if status != Status::SUCCESS {
             self.client.health.lock().note_error(permit.sq, permit.cid, status);
+            self.client.budgets.count_error(result);
         }
         sq.started -= 1;
         if sq.deleter.is_some() {

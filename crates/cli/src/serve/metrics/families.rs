@@ -1,6 +1,7 @@
 //! The daemon's status as Prometheus's metric families.
 
-use byway::{Status, Traffic};
+use byway::{Status, Traffic, VolumeStatus};
+use byway_nvme::control::{MirrorHealth, PollerStatus};
 use prometheus::proto::{
     Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
 };
@@ -29,6 +30,8 @@ pub fn of(status: &Status) -> Vec<MetricFamily> {
         families.push(family(name, MetricType::GAUGE, help, [gauge(Vec::new(), bytes as f64)]));
     }
 
+    families.extend(health(status).into_iter().chain(pollers(status)).chain(mirrors(status)));
+
     let tenants = status.tenants.iter().map(|it| (vec![label("tenant", &it.name)], &it.traffic));
     families.extend(traffic("tenant", &tenants.collect::<Vec<_>>()));
     let clients = status.clients.iter().map(|it| {
@@ -44,12 +47,94 @@ pub fn of(status: &Status) -> Vec<MetricFamily> {
     families.extend(traffic("file", &files));
 
     let direct = files.into_iter().zip(&status.files);
-    let direct =
-        direct.map(|((labels, _), file)| gauge(labels, u8::from(file.route.is_direct()).into()));
+    let direct = direct.map(|((labels, _), file)| flag(labels, file.route.is_direct()));
     let help = "Whether the file is on the direct route.";
     families.push(family("byway_file_direct", MetricType::GAUGE, help, direct));
     families.retain(|family| !family.get_metric().is_empty());
     families
+}
+
+/// Errors, revocations, and whether the settings and each folder are in use.
+fn health(status: &Status) -> [MetricFamily; 5] {
+    let errors = status.tenants.iter().flat_map(|tenant| {
+        let (kinds, it) = (("kind", ["io", "no_space", "limit", "other"]), tenant.errors);
+        counters(&[label("tenant", &tenant.name)], kinds, [it.io, it.no_space, it.limit, it.other])
+    });
+    let (causes, it) = (("cause", ["opened", "paused", "other"]), status.revocations);
+    let revocations = counters(&[], causes, [it.opened, it.paused, it.other]);
+    let volumes = |value: fn(&VolumeStatus) -> bool| {
+        status.volumes.iter().map(move |it| flag(vec![label("dir", &it.dir)], value(it)))
+    };
+    let up = volumes(|it| it.missing.is_none() && it.unsupported.is_none() && !it.stopped);
+    let settings = [flag(Vec::new(), status.reload_error.is_none())];
+    let (counter, gauge) = (MetricType::COUNTER, MetricType::GAUGE);
+    [
+        family(
+            "byway_tenant_errors_total",
+            counter,
+            "Failed commands, and refusals at a limit.",
+            errors,
+        ),
+        family(
+            "byway_revocations_total",
+            counter,
+            "Open files taken off the direct route.",
+            revocations,
+        ),
+        family("byway_volume_up", gauge, "Whether the folder is there, supported and running.", up),
+        family("byway_volume_paused", gauge, "Whether it is paused.", volumes(|it| it.paused)),
+        family(
+            "byway_last_reload_successful",
+            gauge,
+            "Whether the settings are all in force.",
+            settings,
+        ),
+    ]
+}
+
+fn pollers(status: &Status) -> [MetricFamily; 3] {
+    let each = |sample: fn(Labels, &PollerStatus) -> Metric| {
+        let pollers = status.pollers.iter().enumerate();
+        pollers.map(move |(index, it)| sample(vec![label("poller", index)], it))
+    };
+    let busy = each(|labels, it| counter(labels, it.busy_ns as f64 / 1e9));
+    let cpu = each(|labels, it| counter(labels, it.cpu_ns as f64 / 1e9));
+    let queues = each(|labels, it| gauge(labels, it.queues as f64));
+    [
+        family(
+            "byway_poller_busy_seconds_total",
+            MetricType::COUNTER,
+            "Time with work to do.",
+            busy,
+        ),
+        family(
+            "byway_poller_cpu_seconds_total",
+            MetricType::COUNTER,
+            "Processor time, spinning included.",
+            cpu,
+        ),
+        family("byway_poller_queues", MetricType::GAUGE, "Queue pairs.", queues),
+    ]
+}
+
+fn mirrors(status: &Status) -> [MetricFamily; 3] {
+    let gauges = |name, help, value: fn(MirrorHealth) -> u64| {
+        let metrics = status.mirrors.iter().map(|it| {
+            let labels =
+                [label("tenant", &it.tenant), label("client", it.client), label("disk", &it.disk)];
+            gauge(labels.into(), value(it.health) as f64)
+        });
+        family(name, MetricType::GAUGE, help, metrics)
+    };
+    [
+        gauges("byway_mirror_degraded", "Whether a leg has missed writes.", |it| {
+            it.degraded.into()
+        }),
+        gauges("byway_mirror_failed", "Whether a leg is out of use.", |it| it.failed.into()),
+        gauges("byway_mirror_resync_bytes", "What is left to compare and copy.", |it| {
+            it.resync_bytes
+        }),
+    ]
 }
 
 fn traffic(subject: &str, series: &[(Labels, &Traffic)]) -> [MetricFamily; 4] {
@@ -77,18 +162,25 @@ fn gauge(labels: Labels, value: f64) -> Metric {
     metric
 }
 
-/// Two counters, told apart by one more label.
-fn counters(
+fn flag(labels: Labels, value: bool) -> Metric {
+    gauge(labels, u8::from(value).into())
+}
+
+fn counter(labels: Labels, value: f64) -> Metric {
+    let (mut metric, mut counter) = (Metric::from_label(labels), Counter::default());
+    counter.set_value(value);
+    metric.set_counter(counter);
+    metric
+}
+
+/// Counters that one more label tells apart.
+fn counters<const N: usize>(
     labels: &[LabelPair],
-    (name, kinds): (&str, [&str; 2]),
-    values: [u64; 2],
-) -> [Metric; 2] {
+    (name, kinds): (&str, [&str; N]),
+    values: [u64; N],
+) -> [Metric; N] {
     std::array::from_fn(|index| {
-        let mut metric = Metric::from_label([labels, &[label(name, kinds[index])]].concat());
-        let mut counter = Counter::default();
-        counter.set_value(values[index] as f64);
-        metric.set_counter(counter);
-        metric
+        counter([labels, &[label(name, kinds[index])]].concat(), values[index] as f64)
     })
 }
 
