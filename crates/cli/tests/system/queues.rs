@@ -22,6 +22,8 @@ tests![
     the_descriptor_misses_no_completion,
     the_descriptor_tells_of_the_daemons_death,
     local_operations_give_the_system_calls_results,
+    only_a_caller_that_blocks_makes_its_own_buffered_writes,
+    a_long_run_of_cached_reads_gives_the_system_calls_results,
     local_operations_outlast_their_thread_and_their_route,
     it_works_where_io_uring_is_forbidden,
 ];
@@ -230,6 +232,41 @@ fn check_local_results(path: &Path) -> Result<()> {
 
 fn local_operations_give_the_system_calls_results() -> Result<()> {
     check_local_results(&scratch().join("file"))
+}
+
+fn only_a_caller_that_blocks_makes_its_own_buffered_writes() -> Result<()> {
+    let path = scratch().join("file");
+    fs::write(&path, [0; 4096])?;
+    let (rt, file) = open_locally(&path, 0)?;
+    let mut queue = rt.queue(1, 4096)?;
+    let is_made_at_once = |queue: &mut Queue, marker| -> Result<bool> {
+        write(queue, 0, &file, marker)?;
+        let is_made = fs::read(&path)? == [marker; 4096];
+        ensure!(queue.wait().context("a completion")?.result? == 4096);
+        same(&fs::read(&path)?, &[marker; 4096]).map(|()| is_made)
+    };
+    ensure!(!is_made_at_once(&mut queue, 1)? && is_made_at_once(&mut queue, 2)?);
+    ensure!(queue.poll().is_none() && !is_made_at_once(&mut queue, 3)?);
+    ensure!(queue.wait_timeout(Duration::ZERO).is_none() && !is_made_at_once(&mut queue, 4)?);
+    queue.descriptor()?;
+    ensure!(!is_made_at_once(&mut queue, 5)?);
+    Ok(())
+}
+
+fn a_long_run_of_cached_reads_gives_the_system_calls_results() -> Result<()> {
+    let (path, data) = (scratch().join("file"), bytes(0, 5000));
+    fs::write(&path, &data)?;
+    let (rt, file) = open_locally(&path, 0)?;
+    let mut queue = rt.queue(1, 4096)?;
+    for offset in 0..6000 {
+        queue.read(0, &file, offset as u64, 4096)?;
+        let len = queue.wait().context("a completion")?.result?;
+        same(&queue.buffer(0)[..len], &data[offset.min(5000)..(offset + 4096).min(5000)])?;
+    }
+    queue.read(0, &rt.create(&path)?, 0, 1)?;
+    let failed = queue.wait().context("a completion")?.result.err();
+    ensure!(failed.and_then(|error| error.raw_os_error()) == Some(libc::EBADF));
+    Ok(())
 }
 
 fn local_operations_outlast_their_thread_and_their_route() -> Result<()> {

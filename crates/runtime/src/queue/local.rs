@@ -8,9 +8,14 @@ use std::{fmt, io};
 
 use byway_client::Served;
 use io_uring::{IoUring, opcode, types};
+use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::{Completion, Op, Queue, Slot};
+use crate::File;
+
+/// After so many reads from the page cache, misses are too rare for their overlap to matter.
+const CACHED_RUN: u32 = 1024;
 
 /// A queue's io_uring.
 #[derive(Default)]
@@ -21,6 +26,10 @@ pub struct Ring {
     /// The slots in the submission queue, in its order.
     unsubmitted: VecDeque<usize>,
     pub in_flight: usize,
+    /// Whether the last request for a completion was one that waits without limit.
+    pub caller_blocks: bool,
+    /// The reads in a row that have shown their pages to be in the page cache.
+    cached_reads: u32,
 }
 
 impl fmt::Debug for Ring {
@@ -30,6 +39,23 @@ impl fmt::Debug for Ring {
 }
 
 impl Ring {
+    /// Makes a read that the page cache answers, which needs no ring. Asking it not to wait adds a
+    /// tenth to its time. So while none has had to, a caller that blocks asks only if it `must_ask`.
+    #[inline(always)]
+    fn read_inline(
+        &mut self,
+        file: &File,
+        (buffer, offset): (&mut [u8], u64),
+        must_ask: bool,
+    ) -> Option<usize> {
+        if self.caller_blocks && !must_ask && self.cached_reads >= CACHED_RUN {
+            return rustix::io::pread(file.binding().descriptor(), buffer, offset).ok();
+        }
+        let len = file.read_without_waiting(buffer, offset);
+        self.cached_reads = len.map_or(0, |_| self.cached_reads.saturating_add(1));
+        len
+    }
+
     /// Readable while a completion is ready.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         // SAFETY: the ring keeps its descriptor open for as long as it is borrowed.
@@ -38,6 +64,14 @@ impl Ring {
 }
 
 impl Queue {
+    /// io_uring hands each buffered write on ext4 to a thread, one at a time for a file. That halves
+    /// their speed, which is worth it only to a caller that must not block.
+    fn writes_inline(&self, file: &File) -> bool {
+        self.local.caller_blocks
+            && self.notifier.is_none()
+            && !file.binding().flags().intersects(OFlags::DIRECT | OFlags::SYNC)
+    }
+
     /// Starts a slot's operation on the ring, unless it must be a blocking call.
     pub(super) fn start_locally(&mut self, index: usize) -> bool {
         let Slot { op, offset, len, file: Some(ref file), .. } = self.slots[index] else {
@@ -47,7 +81,7 @@ impl Queue {
         let suits = match op {
             Op::Read | Op::Write if offset.saturating_add(len as u64) > i64::MAX as u64 => false,
             Op::Read | Op::SyncData => true,
-            Op::Write => !file.appends(),
+            Op::Write => !(file.appends() || self.writes_inline(file)),
             Op::Chain => false,
         };
         if !suits || self.local.is_refused || !file.binding().stays_local() || !file.has_offsets() {
@@ -55,10 +89,13 @@ impl Queue {
         }
         let fd = types::Fd(file.binding().descriptor().as_raw_fd());
         let timer = file.binding().timer(self.slots[index].operation(self.in_flight));
-        // The ring would make the same copy before it returned, and take a quarter longer.
+        let is_uncached = file.binding().flags().contains(OFlags::DIRECT);
         if let Op::Read = op
-            && let Some(len) =
-                file.read_without_waiting(&mut self.buffers.get_mut(index)[..len], offset)
+            && let Some(len) = self.local.read_inline(
+                file,
+                (&mut self.buffers.get_mut(index)[..len], offset),
+                timer.is_some() || self.notifier.is_some() || is_uncached,
+            )
         {
             if let Some(timer) = timer {
                 file.binding().record(timer.stop(self.in_flight, false), false);

@@ -106,8 +106,10 @@ impl Slot {
 /// Operations run in any order, so a sync covers only writes that have completed, unless it is
 /// [told to follow them](Self::sync_data_after). Those on local files go through io_uring. A few run
 /// before the call that starts them returns: appends, direct writes with `O_SYNC` or `O_DSYNC`, chains
-/// on a local file, and all local ones where io_uring is forbidden. A queue may keep a file open until
-/// it has nothing in flight.
+/// on a local file, and all local ones where io_uring is forbidden. Between a [`wait`](Self::wait)
+/// and the next poll or timed wait, so do buffered local writes, and reads while they keep finding their
+/// pages cached. A queue may keep a file open until it has
+/// nothing in flight.
 #[derive(Debug)]
 pub struct Queue {
     /// First, so that the device has finished with the buffers and files before they go.
@@ -239,6 +241,7 @@ impl Queue {
     /// Takes a completion, if one is ready.
     #[inline]
     pub fn poll(&mut self) -> Option<Completion> {
+        self.local.caller_blocks = false;
         self.take_ready().or_else(|| {
             if self.notifier.is_some() {
                 return self.poll_sources();
@@ -253,6 +256,7 @@ impl Queue {
     /// Waits for a completion; `None` if nothing is in flight.
     #[inline]
     pub fn wait(&mut self) -> Option<Completion> {
+        self.local.caller_blocks = true;
         while self.in_flight > 0 {
             if let Some(completion) = self.take_ready() {
                 return Some(completion);

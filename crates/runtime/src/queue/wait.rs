@@ -33,6 +33,7 @@ impl Notifier {
 impl Queue {
     /// Waits for a completion for at most `timeout`; `None` if none came or nothing is in flight.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Completion> {
+        self.local.caller_blocks = false;
         self.take_ready().or_else(|| self.wait_until(Instant::now().checked_add(timeout)))
     }
 
