@@ -133,6 +133,7 @@ fn file_habits() -> Vec<Habit> {
         of!("append-readable", append_readable, 10_000),
         of!("append-followed", append_followed, 20_000),
         of!("write-ahead-log", write_ahead_log, 500).on_disk(150).changes(Data, 4),
+        of!("write-ahead-log-long", write_ahead_log, 10_000).on_disk(1000).changes(Data, 4),
         of!("write-ahead-log-allocated", write_ahead_log, 300).on_disk(100).changes(Allocated, 4),
         of!("overwrites", overwrites::<_, 4096>, 20_000).changes(Data, 16),
         of!("overwrites-long", overwrites::<_, 4096>, 400_000).on_disk(100_000).changes(Data, 16),

@@ -30,8 +30,6 @@ use crate::{BlockingQueue, Client, Failure, ReadCache, Urgency, Window, WindowKe
 
 /// The [`position`](Binding::position) of a file whose description has it.
 const KERNEL_POSITION: u64 = u64::MAX;
-/// How often an operation waits for a lease that others keep breaking.
-const MAX_LEASE_WAITS: u32 = 3;
 
 /// Which route the opener wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,12 +132,20 @@ impl OwnedBinding {
     }
 
     /// The file as `std` would have it. No descriptor of a local file is closed, which would drop the
-    /// process's record locks.
-    pub fn into_file(mut self) -> io::Result<fs::File> {
+    /// process's record locks. Only dropping may follow.
+    pub fn take_file(&mut self) -> io::Result<fs::File> {
         let mut binding = self.take().expect("it is there until it is dropped");
         let restored = binding.locally(|_| binding.restore_description());
         binding.placement.get_mut().close();
         restored.map(|()| binding.file)
+    }
+
+    /// Closes all but the descriptor, and returns that. Only dropping may follow.
+    #[inline(never)]
+    pub fn close(&mut self) -> Option<fs::File> {
+        let mut binding = self.take()?;
+        binding.placement.get_mut().close();
+        Some(binding.file)
     }
 
     /// Waits for the recall thread, which may be looking at the file.
@@ -168,8 +174,8 @@ impl Deref for OwnedBinding {
 impl Drop for OwnedBinding {
     #[inline]
     fn drop(&mut self) {
-        if let Some(binding) = &mut self.take() {
-            binding.placement.get_mut().close();
+        if self.0.is_some() {
+            self.close();
         }
     }
 }
@@ -275,7 +281,7 @@ impl Binding {
                 }
                 served
             }
-            None => self.run_slowly(argument, &remote, &local),
+            None => self.run_slowly(timer, argument, &remote, &local),
         }
     }
 
@@ -316,6 +322,7 @@ impl Binding {
     #[allow(clippy::type_complexity, reason = "the closures of `run`, compiled once")]
     fn run_slowly<A, T>(
         &self,
+        timer: Option<Timer>,
         argument: &mut A,
         remote: &dyn Fn(&mut A, &mut BlockingQueue, Handle) -> Result<T, Failure>,
         local: &dyn Fn(&mut A, &fs::File) -> io::Result<T>,
@@ -333,18 +340,26 @@ impl Binding {
                 }
                 Err(error) => return locally(Err(error)),
             };
-            let send = |queue: &mut BlockingQueue| remote(argument, queue, window.key.handle());
+            let send = |queue: &mut BlockingQueue| {
+                remote(argument, queue, window.key.handle()).map(|it| (it, queue.was_relayed()))
+            };
             let (reason, retry) = match self.client.queues.with_any(&window.session, send) {
                 Ok(Err(Failure::Gone)) if gone.replace(window.key) != Some(window.key) => continue,
                 Ok(Err(Failure::Gone)) => (Reason::NoDaemon, Retry::Soon),
                 Ok(Err(Failure::NoLease)) => {
                     lease_waits += 1;
                     match self.await_lease(&window) {
-                        None if lease_waits < MAX_LEASE_WAITS => continue,
+                        None if lease_waits < Window::MAX_LEASE_WAITS => continue,
                         reason => (reason.unwrap_or(moves::CONTENDED), Retry::BackOff),
                     }
                 }
-                Ok(Ok(value)) => return Served { result: Ok(value), was_remote: true },
+                Ok(Ok((value, was_relayed))) => {
+                    // A wait for a queue counts as the operation's. One for the lease has been counted.
+                    if let (Some(timer), 0) = (timer, lease_waits) {
+                        self.record(timer.stop(1, was_relayed), true);
+                    }
+                    return Served { result: Ok(value), was_remote: true };
+                }
                 Ok(Err(Failure::Io(error))) => {
                     return Served { result: Err(error), was_remote: true };
                 }

@@ -34,6 +34,7 @@ fn lock<T>(mutex: &SpinMutex<T>) -> SpinMutexGuard<'_, T> {
     }
 }
 
+#[inline]
 fn install_handlers() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {

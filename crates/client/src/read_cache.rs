@@ -56,13 +56,24 @@ impl ReadCache {
         offset: u64,
         bufs: &mut [IoSliceMut<'_>],
         len: usize,
+        note_hits: impl FnOnce(u32) + Copy,
+    ) -> Option<usize> {
+        if matches!(bufs, [_]) && self.read_in_block(offset, &mut bufs[0], note_hits) {
+            return Some(len);
+        }
+        self.read_across_blocks(offset, bufs, len, note_hits)
+    }
+
+    /// The same without the shortcut for one block, which the caller has tried or cannot use.
+    #[inline(always)]
+    pub fn read_across_blocks(
+        &self,
+        offset: u64,
+        bufs: &mut [IoSliceMut<'_>],
+        len: usize,
         note_hits: impl FnOnce(u32),
     ) -> Option<usize> {
-        let len = if matches!(bufs, [_]) && self.reader.read_in_block(offset, &mut bufs[0]) {
-            len
-        } else {
-            self.reader.is_mapped().then(|| self.read_any(offset, bufs, len))??
-        };
+        let len = self.reader.is_mapped().then(|| self.read_any(offset, bufs, len))??;
         self.count_hit(note_hits);
         Some(len)
     }

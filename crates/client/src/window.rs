@@ -61,6 +61,9 @@ pub struct Window {
 }
 
 impl Window {
+    /// How often an operation [waits](Self::await_lease) for a lease that others keep breaking.
+    pub const MAX_LEASE_WAITS: u32 = 3;
+
     /// Offers the daemon an open file, unless this process would lose something by giving up its
     /// description, whose flags are `flags`.
     ///

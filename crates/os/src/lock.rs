@@ -88,6 +88,7 @@ impl LockOp {
 
     /// Has the kernel do it, and returns what a query found. Without `wait`, a lock that conflicts
     /// fails with `EAGAIN`.
+    #[inline]
     pub fn apply(&self, file: BorrowedFd<'_>, wait: bool) -> Result<Option<Lock>, Errno> {
         let kind = match self {
             Self::Lock(lock) | Self::Query(lock) => Some(lock.kind),

@@ -8,7 +8,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use byway_client::sample::Timer;
-use byway_client::{BlockingQueue, Control, Failure, WindowKey};
+use byway_client::{BlockingQueue, Control, Failure, Window, WindowKey};
 use byway_nvme::vendor::Handle;
 use byway_preload_setup::Route;
 use byway_route::{Kind, Operation, Reason};
@@ -18,8 +18,6 @@ use crate::process::{self, exclusive};
 use crate::table::{FdEntry, NO_POSITION, Tracking};
 use crate::{lost_writes, moves, sys, usage};
 
-/// How often one call waits for a lease that others keep breaking.
-const MAX_LEASE_WAITS: u32 = 3;
 /// The most that the kernel moves in one call.
 const MAX_CALL: usize = 0x7fff_f000;
 /// Every file system that Byway serves allows this offset.
@@ -114,8 +112,8 @@ fn recover(entry: &FdEntry, failed: &Attempt, lease_waits: &mut u32) -> bool {
             }
             Attempt::NoLease(fd) => {
                 *lease_waits += 1;
-                match moves::await_lease(process, fd) {
-                    None if *lease_waits < MAX_LEASE_WAITS => return,
+                match moves::await_lease(process, fd, entry) {
+                    None if *lease_waits < Window::MAX_LEASE_WAITS => return,
                     reason => reason.unwrap_or(Reason::OpenElsewhere { process: None }).to_string(),
                 }
             }

@@ -334,8 +334,10 @@ pub fn detach(process: &mut Process, fd: RawFd, entry: &FdEntry, reason: &str) {
 }
 
 /// Waits a moment for the lease, after a change was refused for want of it. Says why there is none.
-pub fn await_lease(process: &Process, fd: RawFd) -> Option<Reason> {
-    match process.windows.get(&fd)?.await_lease(true) {
+pub fn await_lease(process: &Process, fd: RawFd, entry: &FdEntry) -> Option<Reason> {
+    let (start, route) = (Instant::now(), process.windows.get(&fd)?.await_lease(true));
+    entry.usage.note_wait(start.elapsed());
+    match route {
         Route::Direct => None,
         Route::Kernel(reason) => Some(reason),
     }

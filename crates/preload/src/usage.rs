@@ -7,6 +7,7 @@ use std::os::fd::RawFd;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
+use std::time::Duration;
 
 use byway_client::Window;
 use byway_client::sample::{self, Timer};
@@ -111,6 +112,11 @@ impl Usage {
     #[inline(never)]
     pub fn note_hits(&self, hits: u32) {
         self.with_model(|model| model.policy.note_hits(hits));
+    }
+
+    /// Tells the cost model of a wait for the lease.
+    pub fn note_wait(&self, time: Duration) {
+        self.with_model(|model| model.policy.note_wait(time.as_nanos() as u64));
     }
 
     fn with_model<T>(&self, action: impl FnOnce(&mut Model) -> T) -> Option<T> {

@@ -2,10 +2,12 @@
 //!
 //! Callers time a sample of a file's operations. For each, the model estimates what the other route
 //! would have cost, and adds up the difference. The file moves once that saving is several times the
-//! price of moving. Nothing here makes a system call, and all times are nanoseconds.
+//! price of moving, and it has been used for so long that a wrong move would hardly show. Nothing here makes a system call, and all times are nanoseconds.
 
 /// How many times the price of a move the saving must be.
 const PAYBACK: i64 = 4;
+/// How many times the worst that a move can lose the saving must have lasted, by the clock.
+const TIME_OVER_LOSS: i64 = 12;
 /// Attaching a file, or detaching it.
 const MOVE: i64 = 200_000;
 /// The same where it waits for a time slice, or for a disk to take the dirty pages.
@@ -151,6 +153,8 @@ pub struct Policy {
     crowded: Option<u8>,
     /// What the other route would have saved lately.
     saving: i64,
+    /// When that saving began.
+    saving_since: u64,
     /// The direct operations behind that saving, each of which could miss the page cache.
     possible_misses: i64,
     /// What misses may yet lose while the read cache fills, which is slow where new memory is. Hits
@@ -164,7 +168,8 @@ pub struct Policy {
     hole_percent: i64,
     /// The bytes that local overwrites have written since the last review.
     overwritten: u64,
-    /// Whether any sample has been a write.
+    /// Whether any sample has been a read, and any a write.
+    has_read: bool,
     has_written: bool,
     /// A bit for each of the last eight sampled writes that needed new blocks, after which a sync needs
     /// the journal.
@@ -195,12 +200,14 @@ impl Policy {
             },
             crowded: None,
             saving: 0,
+            saving_since: now,
             possible_misses: 0,
             allowance: 0,
             gain: 0,
             cached: 0,
             hole_percent: 0,
             overwritten: 0,
+            has_read: false,
             has_written: false,
             allocations: 0,
             local_write: 2 * SYSTEM_CALL,
@@ -217,9 +224,14 @@ impl Policy {
         self.last_sample
     }
 
-    /// Whether a local file is on its way to earning the direct route.
+    /// Whether a local file is on its way to earning the direct route, and has made up for any move
+    /// that did not pay.
     pub fn would_gain(&self) -> bool {
-        !self.is_direct && self.crowded.is_some() && self.saving > 0
+        let owed = |amount: i64| amount - (amount >> self.doublings);
+        !self.is_direct
+            && self.crowded.is_some()
+            && self.saving > owed(self.threshold())
+            && self.saving_time() >= owed(self.least_saving_time())
     }
 
     /// Adds a sample. Returns whether a [`review`](Self::review) is due.
@@ -229,6 +241,7 @@ impl Policy {
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.last_sample, now)) as i64;
         let write_end = operation.offset.saturating_add(operation.len as u64);
         let grows = operation.kind == Kind::Write && write_end > self.facts.size;
+        self.has_read |= operation.kind.reads();
         self.has_written |= operation.kind == Kind::Write;
         if grows && operation.offset != u64::MAX {
             self.facts.allocated += write_end - operation.offset.max(self.facts.size);
@@ -249,7 +262,11 @@ impl Policy {
         } else {
             weight * self.saving_if_direct(&sample, grows) - elapsed / POLLER_SHARE
         };
-        self.saving = self.saving.saturating_add(saving).max(FLOOR);
+        if self.saving <= 0 {
+            self.saving_since = now;
+        }
+        // With no reserve above the threshold, a file moves only for what it is doing now.
+        self.saving = self.saving.saturating_add(saving).clamp(FLOOR, self.threshold());
         if self.saving == FLOOR {
             self.possible_misses = 0;
         }
@@ -259,7 +276,7 @@ impl Policy {
             None => self.allocations != 0,
             Some(_) => operation.kind == Kind::Write && !grows && self.allocations & 1 != 0,
         };
-        self.saving >= self.threshold()
+        self.is_move_due()
             || (is_stale && may_overwrite)
             || (is_stale && self.crowded.is_some() && (self.is_direct || self.saving > 0))
             || (is_stale && self.hole_percent > 0 && self.overwritten > 0)
@@ -271,6 +288,13 @@ impl Policy {
         let gain = i64::from(hits) * HIT_SAVING;
         (self.gain, self.saving) = (self.gain + gain, (self.saving - gain).max(FLOOR));
         self.allowance = (self.allowance - gain).max(0);
+    }
+
+    /// Adds a wait for the lease, which is too rare to be sampled.
+    pub fn note_wait(&mut self, time: u64) {
+        if self.is_direct && !self.prefers_direct {
+            (self.gain, self.saving) = (self.gain - time as i64, self.saving + time as i64);
+        }
     }
 
     /// Whether the file has earned its move, and with it a read cache that is filled at once.
@@ -298,7 +322,7 @@ impl Policy {
             (self.saving, self.allocations) = (self.saving.min(0), self.allocations | 1);
         }
         self.learn(facts);
-        if self.saving < self.threshold() {
+        if !self.is_move_due() {
             Decision::Stay
         } else if self.is_direct {
             Decision::Local { refill: 0 < self.refill() && self.refill() < self.cost_of_misses() }
@@ -309,17 +333,17 @@ impl Policy {
 
     /// The file has been attached, with `cached` of its bytes in the page cache.
     pub fn note_direct(&mut self, facts: Facts, cached: u64) {
+        let has_earned = !self.prefers_direct && self.is_move_due();
         self.learn(facts);
-        let has_earned = !self.prefers_direct && self.saving >= self.threshold();
-        self.allowance =
-            if has_earned && facts.fits_in_cache { 2 * PAYBACK * self.price() } else { 0 };
+        let allowance = 2 * PAYBACK * self.copy_time() + self.move_time();
+        self.allowance = if has_earned && facts.fits_in_cache { allowance } else { 0 };
         (self.is_direct, self.cached, self.gain, self.possible_misses) = (true, cached, 0, 0);
         self.saving = if self.prefers_direct { FLOOR } else { 0 };
     }
 
     /// The file has been detached, for whatever reason.
     pub fn note_local(&mut self) {
-        let has_paid = self.gain >= self.price();
+        let has_paid = self.gain >= self.worst_loss();
         self.note_refusal();
         if has_paid {
             self.doublings = 0;
@@ -372,6 +396,12 @@ impl Policy {
         trip / operation.depth.max(1) as i64 + copy as i64 + hops
     }
 
+    /// What a write adds to a later hit, which finds its bytes in the poller's CPU cache.
+    fn cost_to_hits(&self, operation: &Operation) -> i64 {
+        let applies = operation.kind == Kind::Write && self.has_read && self.facts.fits_in_cache;
+        if applies { operation.len as i64 >> 3 } else { 0 }
+    }
+
     fn saving_if_direct(&mut self, sample: &Sample, grows: bool) -> i64 {
         let (operation, here) = (&sample.operation, self.measured(sample));
         let is_in_memory = self.facts.is_in_memory;
@@ -397,7 +427,9 @@ impl Policy {
             Kind::Read => {}
         }
         let by_device = match operation.kind {
-            _ if is_in_memory => here - self.direct_in_memory(operation),
+            _ if is_in_memory => {
+                here - self.direct_in_memory(operation) - self.cost_to_hits(operation)
+            }
             // A disk is no quicker by either route, but the device keeps many reads in flight.
             kind if kind.reads() => here - here.max(DISK) / operation.depth.max(1) as i64,
             Kind::Write => -DISK / operation.depth.max(1) as i64,
@@ -437,7 +469,7 @@ impl Policy {
             }
         };
         self.possible_misses += weight;
-        here - there
+        here + self.cost_to_hits(operation) - there
     }
 
     /// Reading `bytes` into the page cache in order.
@@ -450,14 +482,45 @@ impl Policy {
     }
 
     fn cost_of_misses(&self) -> i64 {
-        self.possible_misses.saturating_mul(if self.facts.is_in_memory { RELAY } else { DISK })
+        let miss = if self.facts.is_in_memory { RELAY } else { DISK };
+        // A miss in a hole reads nothing.
+        let percent = (self.facts.allocated.saturating_mul(100) / self.facts.size.max(1)).min(100);
+        self.possible_misses.saturating_mul(miss * percent as i64 / 100)
     }
 
-    /// Going direct, which fills the read cache or loses the page cache: a copy of the file either way.
-    fn price(&self) -> i64 {
+    fn move_time(&self) -> i64 {
         let is_slow = self.is_crowded() || (self.has_written && !self.facts.is_in_memory);
-        let copy = self.facts.allocated as i64 / 3;
-        if self.prefers_direct { MOVE } else { copy + if is_slow { SLOW_MOVE } else { MOVE } }
+        if is_slow { SLOW_MOVE } else { MOVE }
+    }
+
+    /// Going direct fills the read cache or loses the page cache: a copy of the file either way.
+    /// Holes take room only in the first.
+    fn copy_time(&self) -> i64 {
+        let fills_cache = self.has_read && self.facts.fits_in_cache;
+        (if fills_cache { self.facts.size } else { self.facts.allocated }) as i64 / 3
+    }
+
+    fn price(&self) -> i64 {
+        if self.prefers_direct { MOVE } else { self.copy_time() + self.move_time() }
+    }
+
+    /// Going direct, losing enough to return, and returning.
+    fn worst_loss(&self) -> i64 {
+        if self.prefers_direct { MOVE } else { self.price() + PAYBACK * self.move_time() }
+    }
+
+    fn saving_time(&self) -> i64 {
+        self.last_sample.saturating_sub(self.saving_since) as i64
+    }
+
+    /// The threads of a program save side by side, but a move holds up all of them.
+    fn least_saving_time(&self) -> i64 {
+        let is_free = self.is_direct || self.prefers_direct || self.crowded.is_none();
+        if is_free { 0 } else { self.worst_loss().saturating_mul(TIME_OVER_LOSS << self.doublings) }
+    }
+
+    fn is_move_due(&self) -> bool {
+        self.saving >= self.threshold() && self.saving_time() >= self.least_saving_time()
     }
 
     fn threshold(&self) -> i64 {

@@ -92,13 +92,20 @@ impl OpenOptions {
     }
 
     /// Opens the file. The kernel decides whether this process may, and its errors are std's.
+    #[inline]
     pub fn open(&self, path: impl AsRef<Path>) -> io::Result<File> {
+        self.bind(self.std.open(path)?)
+    }
+
+    /// Apart from `open`, so that the system call returns through no more frames than under `std`.
+    #[inline(never)]
+    fn bind(&self, file: std::fs::File) -> io::Result<File> {
         let preference = match (self.require_direct, self.prefer_direct) {
             (true, _) => Preference::AlwaysDirect,
             (false, true) => Preference::Direct,
             (false, false) => Preference::Faster,
         };
-        let file = File::new(&self.runtime, self.std.open(path)?, self.flags(), preference)?;
+        let file = File::new(&self.runtime, file, self.flags(), preference)?;
         if self.require_direct {
             await_direct(&file)?;
         }

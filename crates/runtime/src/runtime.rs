@@ -81,16 +81,19 @@ impl Runtime {
     }
 
     /// Options with which to open a file, as [`std::fs::File::options`].
+    #[inline]
     pub fn options(&self) -> OpenOptions {
         OpenOptions::new(self.clone())
     }
 
     /// Opens a file for reading, as [`std::fs::File::open`].
+    #[inline]
     pub fn open(&self, path: impl AsRef<Path>) -> io::Result<File> {
         self.options().read(true).open(path)
     }
 
     /// Creates or truncates a file and opens it for writing, as [`std::fs::File::create`].
+    #[inline]
     pub fn create(&self, path: impl AsRef<Path>) -> io::Result<File> {
         self.options().write(true).create(true).truncate(true).open(path)
     }

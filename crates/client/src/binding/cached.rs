@@ -19,6 +19,17 @@ impl Binding {
         self.cache.read(offset, bufs, len, |hits| self.note_hits(hits))
     }
 
+    /// The same, for a caller that has tried [`read_in_block`](Self::read_in_block) or cannot use it.
+    #[inline(always)]
+    pub fn read_across_blocks(
+        &self,
+        offset: u64,
+        bufs: &mut [IoSliceMut<'_>],
+        len: usize,
+    ) -> Option<usize> {
+        self.cache.read_across_blocks(offset, bufs, len, |hits| self.note_hits(hits))
+    }
+
     /// Fills `buffer` and returns true, if that is a hit in one block.
     #[inline(always)]
     pub fn read_in_block(&self, offset: u64, buffer: &mut [u8]) -> bool {

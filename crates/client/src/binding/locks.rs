@@ -223,6 +223,7 @@ impl Binding {
     }
 
     /// The file goes local for this, unless a disk needs its window.
+    #[inline(always)]
     fn lock_in_kernel(
         &self,
         placement: &mut RwLockWriteGuard<'_, Placement>,

@@ -316,7 +316,9 @@ impl Binding {
         self.offer_locks(&mut placement, false);
         let recall = !placement.was_recalled;
         drop(placement);
-        match window.await_lease(recall) {
+        let (start, route) = (sample::now(), window.await_lease(recall));
+        self.with_policy(|policy| policy.note_wait(sample::now() - start));
+        match route {
             Route::Direct => None,
             Route::Kernel(reason) => Some(reason),
         }

@@ -126,7 +126,7 @@ fn holes_keep_a_file_local_only_while_writes_land_in_them() {
     let mut file = Simulation { fills_holes: true, ..Simulation::new(sparse) };
     assert!(!file.run(&[write], 2000) && !file.run(&commit, 2000) && file.moves == 0);
     file.fills_holes = false;
-    assert!(file.run(&commit, 10_000) && file.moves == 1);
+    assert!(file.run(&commit, 30_000) && file.moves == 1);
 }
 
 #[test]
@@ -141,7 +141,7 @@ fn a_gain_is_found_and_kept() {
         (Facts { fits_in_memory: false, ..ON_DISK }, &[deep(step(Kind::Read, 90_000, 6000))], 4.0),
     ] {
         let mut file = Simulation::new(facts);
-        assert!(file.run(steps, 3000) && file.moves == 1, "{:?}: {}", steps[0].0, file.moves);
+        assert!(file.run(steps, 10_000) && file.moves == 1, "{:?}: {}", steps[0].0, file.moves);
         assert!(file.speed() > speed, "{:?}: {}", steps[0].0, file.speed());
     }
 }
@@ -158,7 +158,7 @@ fn steady_reads_earn_the_read_cache_and_keep_it_while_it_fills() {
     for facts in [RAM, ON_DISK, BUSY] {
         let mut file = Simulation::new(Facts { fits_in_cache: true, ..facts });
         let miss = [step(Kind::Read, 700, 7000)];
-        assert!((0..400).any(|_| file.run(&miss, 1)) && file.policy.awaits_cache(), "{facts:?}");
+        assert!((0..800).any(|_| file.run(&miss, 1)) && file.policy.awaits_cache(), "{facts:?}");
         assert!(file.run(&miss, 5));
         file.policy.note_hits(1_000_000);
         assert!(!file.policy.awaits_cache() && !file.run(&miss, 50), "{facts:?}");
@@ -169,7 +169,7 @@ fn steady_reads_earn_the_read_cache_and_keep_it_while_it_fills() {
 fn relayed_reads_do_not_wait_for_the_read_cache() {
     let mut file = Simulation::new(Facts { fits_in_cache: true, ..RAM });
     let read = step(Kind::Read, 700, 3000);
-    assert!((0..400).any(|_| file.run(&[read], 1)));
+    assert!((0..800).any(|_| file.run(&[read], 1)));
     let relayed =
         Sample { operation: read.0, start: file.now, end: file.now + 3000, was_relayed: true };
     for _ in 0..20 {
@@ -210,6 +210,43 @@ fn a_wrong_estimate_costs_little() {
         file.run(&[step(Kind::Write, 1300, 3000)], millis);
         assert!(file.speed() > 0.88, "{} after {millis} ms", file.speed());
     }
+}
+
+#[test]
+fn a_file_that_closes_just_after_its_move_has_lost_less_than_a_tenth() {
+    let commit = [step(Kind::Write, 1100, 600), step(Kind::Sync, 40_000, 500)];
+    for size in [MIB / 16, MIB, 64 * MIB] {
+        for steps in [&commit[..], &[step(Kind::Read, 500, 150)]] {
+            let facts = Facts { size, allocated: size, fits_in_cache: true, ..RAM };
+            let mut file = Simulation::new(facts);
+            assert!((0..1000).any(|_| file.run(steps, 1)), "{size}");
+            let loss = file.policy.worst_loss() as f64 / file.baseline as f64;
+            assert!(loss < 0.1, "{size}, {:?}: {loss}", steps[0].0);
+        }
+    }
+}
+
+#[test]
+fn waits_for_the_lease_take_a_file_local() {
+    let write = [step(Kind::Write, 1300, 600)];
+    let mut file = Simulation::attached(RAM, 0);
+    assert!(file.run(&write, 20));
+    for _ in 0..50 {
+        file.policy.note_wait(2_000_000);
+        file.run(&write, 1);
+    }
+    assert_eq!((file.policy.is_direct, file.policy.doublings), (false, 1));
+}
+
+#[test]
+fn a_recall_does_not_undo_a_return() {
+    let write = [step(Kind::Write, 1300, 600)];
+    let mut file = Simulation::new(RAM);
+    assert!(!file.run(&write, 20) && file.policy.would_gain());
+    file.policy.note_direct(RAM, 0);
+    file.policy.note_local();
+    assert!(!file.run(&write, 20) && !file.policy.would_gain());
+    assert!(!file.run(&write, 400) && file.policy.would_gain());
 }
 
 #[test]

@@ -21,26 +21,31 @@ pub struct RangeLock {
 /// Locks are the kernel's in all that others can see, and do not keep a file from being direct.
 impl File {
     /// As [`std::fs::File::lock`], which is `flock(2)`.
+    #[inline]
     pub fn lock(&self) -> io::Result<()> {
         self.take_lock(Target::File, LockKind::Exclusive, true)
     }
 
     /// As [`std::fs::File::lock_shared`].
+    #[inline]
     pub fn lock_shared(&self) -> io::Result<()> {
         self.take_lock(Target::File, LockKind::Shared, true)
     }
 
     /// As [`std::fs::File::try_lock`].
+    #[inline]
     pub fn try_lock(&self) -> Result<(), TryLockError> {
         tried(self.take_lock(Target::File, LockKind::Exclusive, false))
     }
 
     /// As [`std::fs::File::try_lock_shared`].
+    #[inline]
     pub fn try_lock_shared(&self) -> Result<(), TryLockError> {
         tried(self.take_lock(Target::File, LockKind::Shared, false))
     }
 
     /// As [`std::fs::File::unlock`]. It leaves byte-range locks alone.
+    #[inline]
     pub fn unlock(&self) -> io::Result<()> {
         self.binding().lock(&LockOp::Unlock(Target::File), false).map(drop)
     }
@@ -82,6 +87,7 @@ impl File {
         })
     }
 
+    #[inline]
     fn take_lock(&self, target: Target, kind: LockKind, wait: bool) -> io::Result<()> {
         self.binding().lock(&LockOp::Lock(Lock { target, kind }), wait).map(drop)
     }

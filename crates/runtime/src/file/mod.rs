@@ -51,6 +51,18 @@ impl AsRef<Binding> for File {
     }
 }
 
+/// Each return after a system call is mispredicted, so `close` is called from the outermost frame.
+impl Drop for File {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if Arc::strong_count(&self.0) == 1
+            && let Some(description) = Arc::get_mut(&mut self.0)
+        {
+            drop(description.binding.close());
+        }
+    }
+}
+
 impl File {
     pub(crate) fn adopt(runtime: &Runtime, mut file: fs::File) -> io::Result<Self> {
         let (flags, position) = (rustix::fs::fcntl_getfl(&file)?, file.stream_position());
@@ -93,10 +105,10 @@ impl File {
     }
 
     /// Leaves Byway: an ordinary descriptor of the file, at the same position.
-    pub fn into_std(self) -> io::Result<fs::File> {
-        match Arc::try_unwrap(self.0) {
-            Ok(description) => description.binding.into_file(),
-            Err(shared) => shared.binding.to_file(),
+    pub fn into_std(mut self) -> io::Result<fs::File> {
+        match Arc::get_mut(&mut self.0) {
+            Some(description) => description.binding.take_file(),
+            None => self.binding().to_file(),
         }
     }
 

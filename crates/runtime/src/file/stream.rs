@@ -37,7 +37,7 @@ impl Stream {
 
 impl File {
     /// Runs a transfer at the position: `plain` at the kernel's, or `positional` at ours.
-    #[inline]
+    #[inline(always)]
     fn at_position<A>(
         &self,
         argument: &mut A,
@@ -82,7 +82,8 @@ impl File {
 impl Read for &File {
     #[inline]
     fn read(&mut self, mut buf: &mut [u8]) -> io::Result<usize> {
-        self.at_position(&mut buf, |buf, mut file| file.read(buf), |buf, at| self.read_at(buf, at))
+        let plain = |buf: &mut &mut [u8], file: &fs::File| Ok(rustix::io::read(file, &mut **buf)?);
+        self.at_position(&mut buf, plain, |buf, at| self.read_at(buf, at))
     }
 
     fn read_vectored(&mut self, mut bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
@@ -142,7 +143,7 @@ impl Write for &File {
             return self.append_at_position(bufs);
         }
         let plain = |(): &mut (), mut file: &fs::File| match bufs {
-            [buf] => binding.after_write(file.write(buf)),
+            [buf] => binding.after_write(rustix::io::write(file, buf).map_err(Into::into)),
             bufs => binding.after_write(file.write_vectored(bufs)),
         };
         self.at_position(&mut (), plain, |(), at| self.write_vectored_at(bufs, at))

@@ -57,7 +57,7 @@ impl File {
         depth: Depth,
     ) -> io::Result<usize> {
         let len = length(bufs.iter().map(|buf| buf.len()), offset)?;
-        if let Some(len) = self.binding().read_cached(offset, bufs, len) {
+        if let Some(len) = self.binding().read_across_blocks(offset, bufs, len) {
             return Ok(len);
         }
         self.binding().note_miss();
@@ -75,6 +75,7 @@ impl File {
     }
 
     /// Reads a local file from the page cache, unless that would wait.
+    #[inline(always)]
     pub(crate) fn read_without_waiting(&self, into: &mut [u8], offset: u64) -> Option<usize> {
         let (binding, mut total) = (self.binding(), 0);
         // To this call, an offset of all ones means the position.
