@@ -17,9 +17,9 @@ use byway::{File, Runtime, VolumeStatus};
 use crate::support::*;
 
 /// A daemon that reads a settings file.
-struct Service {
+pub struct Service {
     rt: Runtime,
-    daemon: Daemon,
+    pub daemon: Daemon,
 }
 
 fn settings_file() -> PathBuf {
@@ -32,7 +32,7 @@ fn write_settings(dirs: &[&Path], more: &str) -> Result<()> {
 }
 
 impl Service {
-    fn start(dirs: &[&Path], more: &str) -> Result<Self> {
+    pub fn start(dirs: &[&Path], more: &str) -> Result<Self> {
         write_settings(dirs, more)?;
         let path = settings_file();
         let daemon = Daemon::serve_with(&[], &["--config", path.to_str().context("UTF-8")?])?;
@@ -47,7 +47,7 @@ impl Service {
         Ok(command)
     }
 
-    fn reload(&self, dirs: &[&Path], more: &str) -> Result<String> {
+    pub fn reload(&self, dirs: &[&Path], more: &str) -> Result<String> {
         run(&mut self.change(dirs, more)?)
     }
 
@@ -55,7 +55,7 @@ impl Service {
         run(self.daemon.command().arg("status"))
     }
 
-    fn volume(&self, dir: &Path) -> Result<VolumeStatus> {
+    pub fn volume(&self, dir: &Path) -> Result<VolumeStatus> {
         let mut volumes = self.rt.status()?.volumes.into_iter();
         volumes.find(|volume| Path::new(&volume.dir) == dir).context("the folder is not listed")
     }

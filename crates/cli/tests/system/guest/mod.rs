@@ -4,6 +4,7 @@ mod drive;
 mod guard;
 mod kernel_nvme;
 mod pci;
+mod reload;
 
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
