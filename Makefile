@@ -29,7 +29,7 @@ RUN_TESTS_AS_ROOT ?= $(SUDO)
 # Cargo starts each test program through this.
 RUNNER := $(if $(RUN_TESTS_AS_ROOT),--config 'target."cfg(unix)".runner = "$(RUN_TESTS_AS_ROOT) -E"')
 
-.PHONY: demo test test-guest lint build-fuzz check-arm64 bench build package test-install demo-packages test-packages arm64-packages
+.PHONY: demo test test-guest soak fuzz lint build-fuzz check-arm64 bench build package test-install demo-packages test-packages arm64-packages
 
 demo: build
 	$(SUDO) $(TARGET)/release/byway demo
@@ -40,7 +40,9 @@ bench: build
 build: demo-packages
 	$(CARGO) build --release -p byway-cli -p byway-c-api $(FEATURES)
 
+# The first command builds the C library, which `cargo test` would not.
 test: test-packages $(TARGET)/tmp/bin/fsx
+	$(CARGO) build --workspace --lib --test system $(FEATURES)
 	$(CARGO) test --workspace --no-fail-fast $(FEATURES) $(RUNNER)
 	$(MAKE) test-guest
 
@@ -48,6 +50,16 @@ test: test-packages $(TARGET)/tmp/bin/fsx
 test-guest: test-packages
 	$(CARGO) test --workspace --test system $(FEATURES) \
 	  --config 'target."cfg(unix)".runner = ["$(CURDIR)/tests/guest/suite"]' -- $(ONLY)
+
+# The randomised tests on fresh seeds: `make soak FOR=2h`. docs/testing.md has ONLY, SEED and JOBS.
+soak: test-packages
+	$(AS_CALLER) scripts/build-soak $(TARGET)/soak $(FEATURES)
+	$(RUN_TESTS_AS_ROOT) env BYWAY_TEST_BIN=$(TARGET)/soak/byway $(TARGET)/soak/system --soak \
+	  --for '$(or $(FOR),10m)' --only '$(ONLY)' $(SEED:%=--seed %) $(JOBS:%=--jobs %)
+
+# Each fuzz target, or those in ONLY, for the time given: `make fuzz FOR=10m`.
+fuzz: test-packages
+	$(AS_CALLER) scripts/fuzz $(TARGET)/fuzz '$(or $(FOR),1m)' $(ONLY)
 
 lint: test-packages
 	$(CARGO) fmt --all --check

@@ -191,6 +191,7 @@ impl<'a> Workload<'a> {
                 self.clients[who].start(0, op.clone())?;
                 std::thread::sleep(Duration::from_micros(micros));
                 self.rig.daemon.kill()?;
+                count(CUTS_AND_KILLS, "daemons killed", 1);
                 self.acknowledge(who, 0, op)?;
                 self.rig.daemon.start()
             }
@@ -199,6 +200,7 @@ impl<'a> Workload<'a> {
                 self.clients[who].start(0, op.clone())?;
                 std::thread::sleep(Duration::from_micros(micros));
                 let pid = self.clients.remove(who).pid();
+                count(CUTS_AND_KILLS, "clients killed", 1);
                 let rt = self.rig.daemon.connect()?;
                 eventually("the daemon forgets the client", || {
                     Ok(rt.status()?.clients.iter().all(|client| client.pid != pid))
@@ -238,6 +240,7 @@ fn survives(recorder: &mut Recorder, promises: &[Promise], at: usize, seed: u64)
     let mut volume = recorder.after_power_cut(at, seed)?;
     promise.is_kept_by(&fs::read(volume.path("file"))?)?;
     volume.check()?;
+    count(CUTS_AND_KILLS, "power cuts under files", 1);
     volume.unmount()
 }
 

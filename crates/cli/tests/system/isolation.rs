@@ -63,7 +63,7 @@ fn hammer(parent: &mut Channel) -> Result<()> {
     let rt = byway::Runtime::new()?;
     let file = rt.options().read(true).write(true).open(path)?;
     let mut queue = rt.queue(DEPTH, PIECE)?;
-    let mut rng = fastrand::Rng::with_seed(1);
+    let (mut rng, mut reads) = (fastrand::Rng::with_seed(seed()), 0);
     while parent.recv::<bool>()? {
         file.write_all_at(&vec![LITTER; LEN as usize], 0)?;
         file.sync_all()?;
@@ -91,9 +91,11 @@ fn hammer(parent: &mut Channel) -> Result<()> {
                 result => drop(result?),
             }
             ensure!(!queue.buffer(completion.slot).contains(&SECRET), "read another user's data");
+            reads += u64::from(completion.slot % 4 != 0);
             idle.push(completion.slot);
         }
     }
+    count(VERIFIED, "reads of reused blocks, searched for another user's data", reads);
     Ok(())
 }
 
@@ -255,6 +257,7 @@ fn forged_commands_reach_nothing(spec: Spec) -> Result<()> {
         owner.await_direct(1)?;
         stranger.send(&forgeries)?;
         served += stranger.recv::<u32>()?;
+        count(VERIFIED, "forged commands", forgeries.len() as u64);
         same(&owner.read_all(1)?, &vec![PUBLIC; LEN as usize])?;
         same(&owner.read_all(0)?, &vec![SECRET; 8 * LEN as usize])
     })?;

@@ -22,11 +22,13 @@ mod operating;
 mod overhead;
 mod preload;
 mod queues;
+mod races;
 mod read_cache;
 mod redb;
 mod routes;
 mod semantics;
 mod sharing;
+mod soak;
 #[allow(dead_code, unused_imports, reason = "a toolbox: not every build uses every tool")]
 mod support;
 mod tenants;
@@ -34,5 +36,8 @@ mod volumes;
 
 fn main() -> std::process::ExitCode {
     byway_kernel_shim::be_gate_if_asked();
-    support::runner::main()
+    match std::env::args().nth(1).as_deref() {
+        Some(soak::COMMAND) => soak::main().unwrap_or_else(support::runner::failure),
+        _ => support::runner::main(),
+    }
 }

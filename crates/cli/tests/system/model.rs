@@ -302,6 +302,7 @@ impl World {
                 agree(real, twin)?;
             }
             Step::KillClient(who) => {
+                count(CUTS_AND_KILLS, "clients killed", 1);
                 self.twins.retain(|place, _| place.0 != who);
                 self.processes[who] = self.spawn(who)?;
             }
@@ -326,6 +327,7 @@ impl World {
                 if gracefully {
                     daemon.stop()?
                 } else {
+                    count(CUTS_AND_KILLS, "daemons killed", 1);
                     daemon.kill()?
                 }
                 daemon.start()?;
@@ -372,6 +374,7 @@ impl World {
 }
 
 fn agree(got: Outcome, expected: Outcome) -> Result<()> {
+    count(VERIFIED, "steps of the model, against a plain file", 1);
     if let (Ok(Reply::Data(got)), Ok(Reply::Data(expected))) = (&got, &expected) {
         return same(got, expected);
     }

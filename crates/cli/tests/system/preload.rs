@@ -28,7 +28,7 @@ fn counting<T>(rig: &Rig, action: impl FnOnce() -> Result<T>) -> Result<(T, u64)
 }
 
 /// What `byway run` adds to the environment.
-fn variables(rig: &Rig, options: &[&str]) -> Result<[(&'static str, PathBuf); 2]> {
+pub fn variables(rig: &Rig, options: &[&str]) -> Result<[(&'static str, PathBuf); 2]> {
     let names = ["LD_PRELOAD", "BYWAY_PRELOAD"];
     let values = run(byway_run(rig, options).arg("printenv").args(names))?;
     let mut values = values.lines();

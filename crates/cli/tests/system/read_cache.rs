@@ -315,7 +315,7 @@ fn status_top_and_the_metrics_show_it() -> Result<()> {
     Ok(())
 }
 
-fn serve(spec: Spec, options: &[&str]) -> Result<Rig> {
+pub fn serve(spec: Spec, options: &[&str]) -> Result<Rig> {
     let volume = spec.mount()?;
     let daemon = Daemon::serve_with(&[volume.dir()], options)?;
     Ok(Rig { rt: daemon.connect()?, daemon, volume })

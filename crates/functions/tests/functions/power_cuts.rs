@@ -1,5 +1,6 @@
 //! Random work on each stack, cut short at a random step by a power cut or a killed process.
 
+use std::cell::Cell;
 use std::io;
 
 use byway_functions::{
@@ -245,6 +246,13 @@ fn survive(shape: Shape, seed: u64, mut inspect: impl FnMut(&Machine)) {
     }
 }
 
+/// Prints a count for `make soak`, which gives each round a seed.
+fn report(item: &str, stops: u64) {
+    if std::env::var_os("BYWAY_PROPTEST_SEED").is_some() {
+        println!("\ncounted: simulated cuts and kills: {item}: {stops}");
+    }
+}
+
 fn shapes() -> impl Strategy<Value = Shape> {
     let clusters = prop::sample::select(&[None, Some(512), Some(4096), Some(32768)][..]);
     (clusters, any::<[bool; 3]>()).prop_map(|(cluster, [backed, mirrored, encrypted])| Shape {
@@ -257,7 +265,11 @@ fn shapes() -> impl Strategy<Value = Shape> {
 }
 
 fn flushed_writes_survive_snapshots_stay_and_legs_agree() {
-    check(300, (shapes(), any::<u64>()), |(shape, seed)| survive(shape, seed, |_| {}));
+    let stops = Cell::new(0);
+    check(300, (shapes(), any::<u64>()), |(shape, seed)| {
+        survive(shape, seed, |_| stops.update(|stops| stops + 1))
+    });
+    report("under stacks of functions", stops.get());
 }
 
 fn qemu_finds_no_corruption_after_a_power_cut() {
@@ -321,6 +333,7 @@ fn qemus_images_keep_their_snapshots_and_bitmaps_through_power_cuts() {
 }
 
 fn a_resize_leaves_one_size_or_the_other() {
+    let cuts = Cell::new(0);
     check(150, (0..40u32, any::<bool>(), any::<u64>()), |(operations, grows, seed)| {
         let (mut random, machine) = (Random(seed), BACKED.machine(&[9; 3 * SIZE]));
         let mut disk = BACKED.open(&machine).unwrap();
@@ -336,5 +349,7 @@ fn a_resize_leaves_one_size_or_the_other() {
         assert!(found.len() == size || (found.len() == SIZE && !is_done));
         model.resize(found.len(), 0);
         assert!(found == model);
+        cuts.update(|cuts| cuts + 1);
     });
+    report("around a resize", cuts.get());
 }

@@ -38,10 +38,10 @@ impl Random {
 
 /// Runs `test` on seeded values, and shrinks the first that fails.
 pub fn check<S: Strategy>(cases: u32, values: S, test: impl Fn(S::Value)) {
-    let cases = std::env::var("BYWAY_PROPTEST_CASES").map_or(cases, |cases| cases.parse().unwrap());
+    let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u32>().unwrap());
     let config = Config {
-        cases,
-        rng_seed: RngSeed::Fixed(8),
+        cases: setting("BYWAY_PROPTEST_CASES").unwrap_or(cases),
+        rng_seed: RngSeed::Fixed(setting("BYWAY_PROPTEST_SEED").unwrap_or(8).into()),
         failure_persistence: None,
         ..Config::default()
     };

@@ -63,6 +63,7 @@ fn flushed_writes_survive_the_snapshot_stays_and_the_legs_agree() -> Result<()> 
             let context = || format!("power cut at {at} of {first} to {last}, seed {seed}");
             ensure!(sum.with_context(context)? == snapshot, "the snapshot changed");
             is_allowed(&fs::read(scratch().join("found"))?, &versions, at).with_context(context)?;
+            count(CUTS_AND_KILLS, "power cuts under routed disks", 1);
         }
         Ok(())
     })
@@ -82,7 +83,8 @@ fn work(
         match step {
             Step::Work => host.work(1)?,
             Step::WorkAndKillTheFunction => {
-                host.burst(|| Ok(kill_process(server.function()?, Signal::KILL)?))?
+                host.burst(|| Ok(kill_process(server.function()?, Signal::KILL)?))?;
+                count(CUTS_AND_KILLS, "functions killed", 1);
             }
             Step::Flush => ensure!(host.one(nvm::FLUSH, 0, 0)? == Status::SUCCESS),
         }

@@ -76,7 +76,7 @@ impl Server {
 
     pub fn host(&self, model: Vec<u8>) -> Result<Host> {
         let guest = Guest::connect(&self.socket, DEPTH, LONGEST)?;
-        Ok(Host { guest, model, random: fastrand::Rng::with_seed(3) })
+        Ok(Host { guest, model, random: fastrand::Rng::with_seed(seed() + 2) })
     }
 
     pub fn function(&self) -> Result<Pid> {
@@ -114,7 +114,7 @@ impl Server {
 pub struct Host {
     pub guest: Guest,
     pub model: Vec<u8>,
-    random: fastrand::Rng,
+    pub random: fastrand::Rng,
 }
 
 impl Host {
@@ -170,8 +170,12 @@ impl Host {
             let (slot, status) = self.guest.wait()?;
             ensure!(status == Status::SUCCESS, "{:?}: {status}", sent[slot]);
             match sent[slot] {
+                (nvm::READ, offset, len) => {
+                    count(VERIFIED, "reads of routed disks", 1);
+                    self.check(slot, offset, len)
+                }
                 // A write must leave its buffer as it was.
-                (nvm::READ | nvm::WRITE, offset, len) => self.check(slot, offset, len),
+                (nvm::WRITE, offset, len) => self.check(slot, offset, len),
                 _ => Ok(()),
             }
         })

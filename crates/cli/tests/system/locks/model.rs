@@ -117,7 +117,10 @@ impl World<'_> {
             Step::Restart(signal) => {
                 self.parties.iter().try_for_each(|party| party.actor.signal(Signal::STOP))?;
                 match signal {
-                    Signal::KILL => self.rig.daemon.kill()?,
+                    Signal::KILL => {
+                        count(CUTS_AND_KILLS, "daemons killed", 1);
+                        self.rig.daemon.kill()?
+                    }
                     _ => self.rig.daemon.stop()?,
                 }
                 self.visit()?;
@@ -146,6 +149,7 @@ impl World<'_> {
             }
             _ => ensure!(found == expected, "{found:?} where the kernel gives {expected:?}"),
         }
+        count(VERIFIED, "operations on locks, against the kernel's", 1);
         let files = self.rig.rt.status().map(|status| status.files).unwrap_or_default();
         *self.direct_ops += u32::from(files.iter().any(|file| file.route.is_direct()));
         Ok(())
@@ -160,6 +164,7 @@ impl World<'_> {
     fn kill(&mut self, who: usize) -> Result<()> {
         let (pid, locks) = (self.parties[who].actor.pid(), self.parties[who].locks());
         self.parties[who].actor.kill()?;
+        count(CUTS_AND_KILLS, "clients killed", 1);
         // Shared locks that were waiting in the gate for others' last until it has heard of the death.
         if locks.iter().all(|lock| lock.kind == LockKind::Shared) && self.holders().count() > 1 {
             let rt = self.rig.daemon.connect()?;

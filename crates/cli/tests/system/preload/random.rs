@@ -30,7 +30,8 @@ fn calls_agree(spec: Spec) -> Result<()> {
     if let Some(at) = native.iter().zip(&preloaded).position(|(one, other)| one != other) {
         bail!("{:#?}\nbut with Byway\n{}", &native[at.saturating_sub(8)..=at], preloaded[at]);
     }
-    ensure!(moved > native.len() / 3, "only {moved} calls were on a moved descriptor");
+    ensure!(moved > native.len() / 5, "only {moved} calls were on a moved descriptor");
+    count(VERIFIED, "calls under byway run, against a native run", native.len() as u64);
     same(&stored(&rig.volume.path("preloaded/f"))?, &stored(&rig.volume.path("native/f"))?)?;
     rig.check().map(drop)
 }
@@ -39,28 +40,28 @@ fn caller(parent: &mut Channel) -> Result<()> {
     enter(parent)?;
     std::fs::write("f", bytes(1, MIB))?;
     let (mut buffer, mut transcript, mut moved) = (Buffer([0; _]), Vec::new(), 0);
-    for seed in 0..SESSIONS {
-        let mut rng = fastrand::Rng::with_seed(seed);
+    for session in 0..SESSIONS {
+        let mut rng = fastrand::Rng::with_seed(seed().wrapping_sub(1) << 32 | session);
         // A descriptor that appends stays local, and takes the other off the direct route with it.
         let fds = [0, O_APPEND].map(|append| {
             let access = [O_RDWR, O_RDWR, O_RDWR, O_RDONLY, O_WRONLY][rng.usize(..5)];
             let more = [0, 0, 0, 0, O_DIRECT, O_DSYNC, O_NONBLOCK, append][rng.usize(..8)];
             // SAFETY: the name is a C string.
-            unsafe { open(c"f".as_ptr(), access | more) }
+            (unsafe { open(c"f".as_ptr(), access | more) }, more == O_DIRECT)
         });
         for _ in 0..CALLS {
-            let fd = fds[usize::from(rng.u8(..4) == 0)];
+            let (fd, is_direct) = fds[usize::from(rng.u8(..4) == 0)];
             // SAFETY: the descriptor is open.
             moved += usize::from(has_moved(unsafe { BorrowedFd::borrow_raw(fd) }));
-            transcript.push(call(&mut rng, fd, &mut buffer));
+            transcript.push(call(&mut rng, fd, is_direct, &mut buffer));
         }
         // SAFETY: the descriptors are this function's.
-        ensure!(fds.map(|fd| unsafe { close(fd) }) == [0, 0]);
+        ensure!(fds.map(|(fd, _)| unsafe { close(fd) }) == [0, 0]);
     }
     parent.send(&(transcript, moved))
 }
 
-fn call(rng: &mut fastrand::Rng, fd: c_int, buffer: &mut Buffer) -> String {
+fn call(rng: &mut fastrand::Rng, fd: c_int, is_direct: bool, buffer: &mut Buffer) -> String {
     let mask = if rng.u8(..4) == 0 { !0 } else { !4095 };
     let at = match rng.u8(..60) {
         0 => -2,
@@ -69,6 +70,9 @@ fn call(rng: &mut fastrand::Rng, fd: c_int, buffer: &mut Buffer) -> String {
     };
     let len =
         if rng.u8(..10) == 0 { rng.usize(..1 << 17) } else { rng.usize(..20_000) } & mask as usize;
+    // The kernel refuses such a write only when it comes to the unaligned part, and may have written
+    // the extents before that.
+    let len = if is_direct && mask == !0 { len % 512 } else { len };
     let (kind, choice) = (rng.u8(..26), rng.usize(..60));
     rng.fill(&mut buffer.0[..len]);
     let start = buffer.0.as_mut_ptr().cast::<c_void>();

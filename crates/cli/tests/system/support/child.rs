@@ -4,6 +4,7 @@ use std::io::{Read, Write, stdin};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{self, Command};
 use std::time::Duration;
@@ -98,6 +99,14 @@ impl Child {
 
     pub fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill_process(Pid::from_child(&self.process), signal)?)
+    }
+
+    /// Kills and reaps the process, which must not have ended by itself.
+    pub fn kill(mut self) -> Result<()> {
+        self.process.kill()?;
+        let status = self.process.wait()?;
+        ensure!(status.signal() == Some(libc::SIGKILL), "a child had ended: {status}");
+        Ok(())
     }
 
     /// Waits for the role to return, which it must do with success.

@@ -19,6 +19,11 @@ pub(super) fn time_factor() -> u32 {
     setting("BYWAY_PROPTEST_CASES").map_or(1, |cases| cases / 10 + 1)
 }
 
+/// `BYWAY_PROPTEST_SEED`, from which a test draws whatever is random in it.
+pub fn seed() -> u64 {
+    setting("BYWAY_PROPTEST_SEED").unwrap_or(1).into()
+}
+
 /// Checks `property` on `cases` values, or on `BYWAY_PROPTEST_CASES`, drawn from the seed
 /// `BYWAY_PROPTEST_SEED`. A failure reports the smallest value found that still fails.
 pub fn check<S: Strategy>(
@@ -26,10 +31,10 @@ pub fn check<S: Strategy>(
     strategy: S,
     property: impl FnMut(S::Value) -> Result<()>,
 ) -> Result<()> {
-    let seed = setting("BYWAY_PROPTEST_SEED").unwrap_or(1);
+    let seed = seed();
     let mut runner = TestRunner::new(Config {
         cases: setting("BYWAY_PROPTEST_CASES").unwrap_or(cases),
-        rng_seed: RngSeed::Fixed(seed.into()),
+        rng_seed: RngSeed::Fixed(seed),
         max_shrink_time: 1000 * setting("BYWAY_PROPTEST_SHRINK_SECONDS").unwrap_or(30),
         max_shrink_iters: 10_000,
         failure_persistence: None,

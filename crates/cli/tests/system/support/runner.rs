@@ -9,6 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
@@ -20,7 +21,7 @@ use rustix::process::{
 };
 use rustix::thread::UnshareFlags;
 
-use super::{child, patience, property, sys};
+use super::{child, patience, property, sys, totals};
 
 const RUN_TEST: &str = "--run-test";
 const SCRATCH: &str = "BYWAY_TEST_SCRATCH";
@@ -111,32 +112,76 @@ pub fn main() -> ExitCode {
         Some(child::RUN_ROLE) => child::run_role(&arguments[2], &arguments[3]),
         _ => return run_all(),
     };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("{error:?}");
-            ExitCode::FAILURE
-        }
-    }
+    totals::print_own();
+    result.map_or_else(failure, |()| ExitCode::SUCCESS)
+}
+
+/// Prints the error that ends this process.
+pub fn failure(error: anyhow::Error) -> ExitCode {
+    eprintln!("{error:?}");
+    ExitCode::FAILURE
+}
+
+/// Every test's name, in order.
+pub fn names() -> Vec<&'static str> {
+    let mut names: Vec<_> = inventory::iter::<Test>().map(Test::name).collect();
+    names.sort_unstable();
+    names
 }
 
 fn run_all() -> ExitCode {
     let arguments = Arguments::from_args();
     let capture = !arguments.nocapture;
-    let mut names: Vec<_> = inventory::iter::<Test>().map(Test::name).collect();
-    names.sort_unstable();
+    let limit = patience(TIMEOUT) * property::time_factor();
     let trial = |name: &'static str| {
         Trial::ignorable_test(name, move || {
-            // A thread can start only one PID namespace, so each test takes a new thread.
-            let supervisor = thread::spawn(move || supervise(name, capture));
-            let result = supervisor.join().expect("the supervisor does not panic");
-            result.map_err(|error| format!("{error:#}").into())
+            match supervise(command(name)?, capture, limit, &AtomicBool::new(false)) {
+                Ok(Ending::Passed(_)) => Ok(Completion::Completed),
+                Ok(Ending::Skipped(reason)) => Ok(Completion::ignored_with(reason)),
+                Ok(Ending::Interrupted) => unreachable!("nothing sets the flag"),
+                Err(error) => Err(format!("{error:#}").into()),
+            }
         })
     };
-    libtest_mimic::run(&arguments, names.into_iter().map(trial).collect()).exit_code()
+    libtest_mimic::run(&arguments, names().into_iter().map(trial).collect()).exit_code()
 }
 
-fn supervise(name: &str, capture: bool) -> Result<Completion> {
+/// How a test ended, if it did not fail.
+pub enum Ending {
+    /// With its output, if that was captured.
+    Passed(String),
+    Skipped(String),
+    Interrupted,
+}
+
+/// What runs one test, for [`supervise`].
+pub fn command(name: &str) -> Result<Command> {
+    let mut command = Command::new(env::current_exe()?);
+    command.args([RUN_TEST, name]);
+    Ok(command)
+}
+
+/// Runs a test in namespaces and a folder of its own, until it ends, `limit` has passed or
+/// `interrupted` is set.
+pub fn supervise(
+    command: Command,
+    capture: bool,
+    limit: Duration,
+    interrupted: &AtomicBool,
+) -> Result<Ending> {
+    // A thread can start only one PID namespace, so each test takes a new thread.
+    thread::scope(|scope| {
+        let supervisor = scope.spawn(|| supervise_here(command, capture, limit, interrupted));
+        supervisor.join().expect("the supervisor does not panic")
+    })
+}
+
+fn supervise_here(
+    mut command: Command,
+    capture: bool,
+    limit: Duration,
+    interrupted: &AtomicBool,
+) -> Result<Ending> {
     // /var/tmp is on a disk even where /tmp is not.
     let scratch = tempfile::Builder::new()
         .prefix("byway-test-")
@@ -145,9 +190,7 @@ fn supervise(name: &str, capture: bool) -> Result<Completion> {
     let log_path = scratch.path().join("output.log");
     let log = fs::File::create(&log_path)?;
 
-    let mut command = Command::new(env::current_exe()?);
-    command.args([RUN_TEST, name]).stdin(Stdio::null());
-    command.env(SCRATCH, scratch.path());
+    command.stdin(Stdio::null()).env(SCRATCH, scratch.path());
     // No test may find a daemon that it did not start.
     command.env("BYWAY_SOCKET", scratch.path().join("no-daemon.sock"));
     command.env_remove("BYWAY_REQUIRE_DIRECT");
@@ -163,10 +206,15 @@ fn supervise(name: &str, capture: bool) -> Result<Completion> {
     let mut process = command.spawn()?;
 
     let output = || String::from_utf8_lossy(&fs::read(&log_path).unwrap_or_default()).into_owned();
-    let limit = patience(TIMEOUT) * property::time_factor();
     let started = Instant::now();
     let status = loop {
-        if let Some(status) = process.try_wait()? {
+        let status = process.try_wait()?;
+        // Ctrl-C reaches the test's processes too, so their failure then means nothing.
+        if interrupted.load(Relaxed) {
+            process.kill()?;
+            process.wait()?;
+            return Ok(Ending::Interrupted);
+        } else if let Some(status) = status {
             break status;
         }
         if started.elapsed() > limit {
@@ -179,8 +227,8 @@ fn supervise(name: &str, capture: bool) -> Result<Completion> {
         bail!("{status}\n{}", output());
     }
     Ok(match fs::read_to_string(scratch.path().join("skipped")) {
-        Ok(reason) => Completion::ignored_with(reason),
-        Err(_) => Completion::Completed,
+        Ok(reason) => Ending::Skipped(reason),
+        Err(_) => Ending::Passed(output()),
     })
 }
 

@@ -6,6 +6,7 @@ use std::io;
 use std::mem::{offset_of, zeroed};
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
+use std::sync::atomic::AtomicU64;
 
 use linux_raw_sys::loop_device::{
     LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LO_FLAGS_PARTSCAN, LOOP_CONFIGURE, LOOP_CTL_GET_FREE,
@@ -84,6 +85,12 @@ impl Mapping {
     pub fn read(&self) -> Vec<u8> {
         // SAFETY: the range is mapped, and tests do not write a file while they copy it.
         unsafe { std::slice::from_raw_parts(self.base, self.len) }.to_vec()
+    }
+
+    /// The mapping as words, for a file that is reached in no other way.
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the range is mapped, writable and aligned, and others use atomics on it too.
+        unsafe { std::slice::from_raw_parts(self.base.cast(), self.len / size_of::<u64>()) }
     }
 
     pub fn write(&self, offset: usize, data: &[u8]) {
