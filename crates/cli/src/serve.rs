@@ -108,7 +108,7 @@ type LogLevel = reload::Handle<LevelFilter, Registry>;
 
 fn start_log(level: LevelFilter) -> LogLevel {
     let (filter, handle) = reload::Layer::new(level);
-    let log = fmt::layer().with_target(false).log_internal_errors(false);
+    let log = fmt::layer().with_ansi(false).with_target(false).log_internal_errors(false);
     tracing_subscriber::registry().with(filter).with(log.with_writer(std::io::stderr)).init();
     handle
 }
