@@ -30,12 +30,14 @@ tests![
     a_daemon_without_a_file_survives_sighup,
 ];
 
-/// Its descriptors, and its children.
-fn holdings(daemon: &Daemon) -> Result<(usize, usize)> {
+/// Its descriptors and its children. A client's thread asks for one more socket at a time of its own.
+fn holdings(daemon: &Daemon) -> Result<[usize; 2]> {
     let pid = daemon.pid();
     let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
-    let children = children.unwrap_or_default().split_whitespace().count();
-    Ok((fs::read_dir(format!("/proc/{pid}/fd"))?.count(), children))
+    let fds = fs::read_dir(format!("/proc/{pid}/fd"))?.flatten();
+    let files = fds.filter_map(|fd| fs::read_link(fd.path()).ok());
+    let files = files.filter(|file| !file.to_string_lossy().starts_with("socket:"));
+    Ok([files.count(), children.unwrap_or_default().split_whitespace().count()])
 }
 
 fn a_volume_comes_and_goes_beside_another(spec: Spec) -> Result<()> {
@@ -50,7 +52,9 @@ fn a_volume_comes_and_goes_beside_another(spec: Spec) -> Result<()> {
         service.reload(&[first.dir()], "pollers = 2")?;
         second.unmount()?;
         second.mount()?;
-        eventually("nothing of it is left", || Ok(holdings(&service.daemon)? == held))?;
+        eventually("nothing of it is left", || {
+            Ok(holdings(&service.daemon)?.into_iter().zip(held).all(|(now, before)| now <= before))
+        })?;
     }
     let status = service.rt.status()?;
     assert_eq!(
