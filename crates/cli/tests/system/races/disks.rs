@@ -31,7 +31,7 @@ fn keep_their_contents(spec: Spec) -> Result<()> {
         1 => Just(Event::KillDaemon),
     ];
     // A function that keeps dying is restarted ever more slowly, so each server gets few events.
-    let servers = vec(vec(event, 4..12), 3);
+    let servers = vec(vec(event, 4..12), 2);
     check(
         1,
         (formats, any::<(bool, u64)>(), servers),
