@@ -40,9 +40,10 @@ bench: build
 build: demo-packages
 	$(CARGO) build --release -p byway-cli -p byway-c-api $(FEATURES)
 
-# The first command builds the C library, which `cargo test` would not.
+# The first command builds the C library, which `cargo test` would not. Naming the macro crate there
+# would give it other options, and so have the command built twice.
 test: test-packages $(TARGET)/tmp/bin/fsx
-	$(CARGO) build --workspace --lib --test system $(FEATURES)
+	$(CARGO) build --workspace --exclude byway-preload-embed --lib --test system $(FEATURES)
 	$(CARGO) test --workspace --no-fail-fast $(FEATURES) $(RUNNER)
 	$(MAKE) test-guest
 
