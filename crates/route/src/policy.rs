@@ -24,9 +24,11 @@ const SYSTEM_CALL: i64 = 420;
 const HIT_SAVING: i64 = 350;
 /// A disk's latency. A read or write in RAM that takes longer was preempted.
 const DISK: i64 = 50_000;
-/// The poller's CPU is worth this fraction of the time that passes. So old savings lapse, and one
+/// The direct route must save this fraction of the time that passes. So old savings lapse, and one
 /// that the program would not notice moves nothing.
-const POLLER_SHARE: i64 = 16;
+const LEAST_SHARE: i64 = 16;
+/// The same for operations that keep a poller's CPU busy.
+const LEAST_SHARE_WITH_POLLER: i64 = 4;
 /// How far the saving may go below zero, so that no single sample moves a file.
 const FLOOR: i64 = -2 * DISK * Sample::ONE_IN as i64;
 /// How often to look at the [`Facts`] while they matter.
@@ -157,9 +159,11 @@ pub struct Policy {
     saving_since: u64,
     /// The direct operations behind that saving, each of which could miss the page cache.
     possible_misses: i64,
-    /// What misses may yet lose while the read cache fills, which is slow where new memory is. Hits
-    /// use it up too.
+    /// What may yet be lost while the read cache fills, which takes a CPU and is slow where new memory
+    /// is. Hits use it up too.
     allowance: i64,
+    /// Whether a read has missed that cache since the last review.
+    has_missed: bool,
     /// What the direct route has saved since the file took it.
     gain: i64,
     /// The bytes of the file that the page cache has kept while it is direct.
@@ -203,6 +207,7 @@ impl Policy {
             saving_since: now,
             possible_misses: 0,
             allowance: 0,
+            has_missed: false,
             gain: 0,
             cached: 0,
             hole_percent: 0,
@@ -255,12 +260,15 @@ impl Policy {
         } else if self.is_direct {
             let saving = weight * self.saving_if_local(&sample, weight);
             self.gain -= saving;
-            let is_miss = operation.kind.reads() && !sample.was_relayed;
-            let allowed = if is_miss { saving.clamp(0, self.allowance) } else { 0 };
+            self.has_missed |= operation.kind.reads();
+            let allowed = if sample.was_relayed { 0 } else { saving.clamp(0, self.allowance) };
             self.allowance -= allowed;
             saving - allowed
         } else {
-            weight * self.saving_if_direct(&sample, grows) - elapsed / POLLER_SHARE
+            let would_hit = matches!(operation.kind, Kind::Read | Kind::CachedChain)
+                && self.facts.fits_in_cache;
+            let share = if would_hit { LEAST_SHARE } else { LEAST_SHARE_WITH_POLLER };
+            weight * self.saving_if_direct(&sample, grows) - elapsed / share
         };
         if self.saving <= 0 {
             self.saving_since = now;
@@ -321,7 +329,12 @@ impl Policy {
             // Writes that were not sampled have grown it, and the syncs' saving was for them.
             (self.saving, self.allocations) = (self.saving.min(0), self.allocations | 1);
         }
-        self.learn(facts);
+        if !std::mem::take(&mut self.has_missed) {
+            self.allowance = 0;
+        }
+        // The thread that fills the cache is no sign of a busy machine.
+        let has_spare_cpu = facts.has_spare_cpu || (self.allowance > 0 && !self.is_crowded());
+        self.learn(Facts { has_spare_cpu, ..facts });
         if !self.is_move_due() {
             Decision::Stay
         } else if self.is_direct {
@@ -338,7 +351,9 @@ impl Policy {
         let allowance = 2 * PAYBACK * self.copy_time() + self.move_time();
         self.allowance = if has_earned && facts.fits_in_cache { allowance } else { 0 };
         (self.is_direct, self.cached, self.gain, self.possible_misses) = (true, cached, 0, 0);
-        self.saving = if self.prefers_direct { FLOOR } else { 0 };
+        self.has_missed = self.has_read;
+        // One slow sample must not undo a move that was dear.
+        self.saving = if self.prefers_direct { FLOOR } else { FLOOR.max(-self.copy_time()) };
     }
 
     /// The file has been detached, for whatever reason.
@@ -352,7 +367,8 @@ impl Policy {
 
     /// The file could not be attached.
     pub fn note_refusal(&mut self) {
-        (self.is_direct, self.saving, self.doublings) = (false, 0, (self.doublings + 1).min(10));
+        (self.is_direct, self.saving, self.allowance) = (false, 0, 0);
+        self.doublings = (self.doublings + 1).min(10);
     }
 
     fn learn(&mut self, facts: Facts) {

@@ -166,13 +166,25 @@ fn steady_reads_earn_the_read_cache_and_keep_it_while_it_fills() {
 }
 
 #[test]
+fn the_read_caches_own_fill_does_not_take_a_file_local() {
+    let facts = Facts { fits_in_cache: true, ..RAM };
+    let update = [step(Kind::Read, 700, 3000), step(Kind::Write, 2000, 3000)];
+    let mut file = Simulation::new(facts);
+    assert!((0..800).any(|_| file.run(&update, 1)));
+    file.facts.has_spare_cpu = false;
+    assert!(file.run(&update, 30) && !file.policy.is_crowded());
+    // With no more misses, it has ended.
+    assert!(!file.run(&update[1..], 50) && file.moves == 2);
+}
+
+#[test]
 fn relayed_reads_do_not_wait_for_the_read_cache() {
     let mut file = Simulation::new(Facts { fits_in_cache: true, ..RAM });
     let read = step(Kind::Read, 700, 3000);
     assert!((0..800).any(|_| file.run(&[read], 1)));
     let relayed =
         Sample { operation: read.0, start: file.now, end: file.now + 3000, was_relayed: true };
-    for _ in 0..20 {
+    for _ in 0..60 {
         file.policy.record(relayed);
     }
     assert_eq!(file.policy.review(file.now, Some(RAM)), Decision::Local { refill: false });
