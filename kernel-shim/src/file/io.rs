@@ -125,16 +125,19 @@ impl ClientFile {
     }
 
     /// Makes a system call that changes the file, unless the process that asked for it has exited.
-    fn while_alive<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    fn while_alive<T>(&self, fd: BorrowedFd<'_>, call: impl FnOnce() -> Result<T>) -> Result<T> {
         self.file.changes.call(|| {
+            // An empty write changes nothing, but waits for a thaw (`file_start_write` in `vfs_write`).
+            // So a process that exits during a freeze is seen to have.
+            let _ = rustix::io::pwrite(fd, &[], 0);
             let exited = self.processes.iter().any(|process| process.has_exited());
             if exited { Err(Errno::CANCELED) } else { call() }
         })
     }
 
     /// Changes the file as the client. The caller holds `changes`, and not `phase`.
-    fn as_client<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        let result = self.client.assume(|| self.while_alive(call));
+    fn as_client<T>(&self, fd: BorrowedFd<'_>, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let result = self.client.assume(|| self.while_alive(fd, call));
         self.file.shared.note_change();
         if result.as_ref().is_err_and(|errno| *errno == Errno::IO) {
             self.file.shared.note_failure(Errno::IO);
@@ -151,7 +154,7 @@ impl ClientFile {
         if open.route.is_err() && self.needs_lease.load(Relaxed) {
             return Err(NO_LEASE);
         }
-        let result = open.unlocked(|fd| self.as_client(|| call(fd)));
+        let result = open.unlocked(|fd| self.as_client(fd, || call(fd)));
         if let Ok(direct) = &mut open.route {
             direct.note_change();
         }
@@ -202,7 +205,7 @@ impl ClientFile {
             let fd = phase.open().filter(|open| open.route.is_err()).map(|it| Arc::clone(&it.fd));
             drop(phase);
             if let Some(fd) = fd {
-                return self.as_client(|| call(fd.as_fd())).map(Served::Done);
+                return self.as_client(fd.as_fd(), || call(fd.as_fd())).map(Served::Done);
             }
         }
         let (exclusive, mut open) = (self.file.changes.exclusive(), self.lock()?);
@@ -234,7 +237,7 @@ impl ClientFile {
         }
         let is_cached = open.route.as_ref().is_ok_and(|direct| !direct.has_dropped_cache());
         open.unlocked(|fd| {
-            self.while_alive(|| {
+            self.while_alive(fd, || {
                 // Dropping many pages takes long, so only the check is left for under the lock.
                 if is_cached {
                     page_cache::evict(fd, &WHOLE, Duration::ZERO)?;

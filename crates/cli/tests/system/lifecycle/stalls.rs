@@ -19,6 +19,8 @@ tests![
     writes_that_wait_for_a_thaw_hold_up_nothing_else(ext4),
     writes_that_wait_for_a_thaw_hold_up_nothing_else(xfs),
     a_client_that_dies_during_a_freeze_frees_its_other_files,
+    a_dead_clients_write_does_not_land_at_the_thaw(ext4),
+    a_dead_clients_write_does_not_land_at_the_thaw(xfs),
     a_long_write_back_holds_up_no_other_request,
 ];
 
@@ -132,6 +134,20 @@ fn a_client_that_dies_during_a_freeze_frees_its_other_files() -> Result<()> {
             Ok(rig.rt.status()?.files.iter().any(|it| path == *it.path && it.opens == 1))
         })
     })
+}
+
+fn a_dead_clients_write_does_not_land_at_the_thaw(spec: Spec) -> Result<()> {
+    let rig = Rig::serve(spec.mount()?)?;
+    let (path, mut client) = (rig.volume.file("file", &[])?, rig.client(Who::Same)?);
+    client.open_direct(0, &path, Flags::BOTH)?;
+    while_frozen(&rig.volume, || {
+        client.start(0, Op::Mark { offset: 0, len: 4096, marker: 1 })?;
+        await_blocked(&rig.daemon)?;
+        client.kill()?;
+        same(&fs::read(&path)?, &[])
+    })?;
+    eventually("its file is closed", || Ok(rig.rt.status()?.files.is_empty()))?;
+    same(&fs::read(&path)?, &[])
 }
 
 fn a_long_write_back_holds_up_no_other_request() -> Result<()> {
