@@ -14,7 +14,7 @@ use byway::{File, LockKind, Runtime};
 use super::backing::Chain;
 use super::lending::{Lender, Loan, Terms};
 use super::paths::{about, real_path};
-use super::{mirroring, target};
+use super::{mirroring, stamp, target};
 use crate::{Nbd, store};
 
 const HAS: u64 = 100;
@@ -63,6 +63,16 @@ struct Locked {
 pub struct Claim {
     files: Vec<Locked>,
     loan: Option<Loan>,
+    /// The disk, if this is a writer's own claim on it.
+    written: Option<PathBuf>,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Some(disk) = &self.written {
+            stamp::set(disk);
+        }
+    }
 }
 
 pub(super) fn in_use(path: &Path) -> io::Error {
@@ -130,15 +140,17 @@ impl Claim {
         if Lender::exists(path)? {
             return Ok(None);
         }
-        let locked = Locked::try_new(runtime, path, purpose)?;
-        Ok(locked.map(|locked| Self { files: vec![locked], loan: None }))
+        let Some(locked) = Locked::try_new(runtime, path, purpose)? else { return Ok(None) };
+        let written = (purpose == Use::Write).then(|| path.to_owned());
+        written.as_deref().map_or(Ok(()), stamp::clear)?;
+        Ok(Some(Self { files: vec![locked], loan: None, written }))
     }
 
     /// Claims a disk for writing, or borrows it from a server that lends it on the `least` terms or better.
     pub(crate) fn borrow(runtime: &Runtime, path: &Path, least: Terms) -> io::Result<Self> {
         retry(path, || match Loan::ask(path)? {
             Some(loan) if loan.terms < least => Err(in_use(path)),
-            Some(loan) => Ok(Some(Self { files: Vec::new(), loan: Some(loan) })),
+            Some(loan) => Ok(Some(Self { files: Vec::new(), loan: Some(loan), written: None })),
             None => Self::try_take(runtime, path, Use::Write),
         })
     }

@@ -16,7 +16,7 @@ use super::lending::Terms;
 use super::paths::{Draft, Made, about, beside, reached_path, real_path};
 use super::recipe::Survey;
 use super::record::{BITMAP_SUFFIX, Mirroring, Record};
-use super::{DiskOptions, Format, backing, finish_background, target};
+use super::{DiskOptions, Format, backing, finish_background, stamp, target};
 use crate::function::{is_zero, refused};
 use crate::nbd::Uri;
 use crate::{Function, Leg, Mirror, MirrorStatus, Nbd, Store, TargetFault};
@@ -223,7 +223,8 @@ fn examine(
         false => files.open(&disk, false)?.size(),
     };
     let mut fault = target::find_fault(&disk, size, &mirroring)
-        .or((size_now != size).then_some(TargetFault::DiskResized));
+        .or((size_now != size).then_some(TargetFault::DiskResized))
+        .or_else(|| stamp::has_changed(&disk).then_some(TargetFault::Written));
     if fault.is_none()
         && asks_server
         && Nbd::is_uri(&mirroring.target)

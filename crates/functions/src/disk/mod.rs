@@ -10,6 +10,7 @@ mod paths;
 pub(crate) mod recipe;
 mod record;
 pub mod snapshots;
+mod stamp;
 pub(crate) mod target;
 mod users;
 

@@ -32,6 +32,8 @@ pub enum TargetFault {
     DiskMoved,
     /// Another program has changed the size of the disk itself.
     DiskResized,
+    /// Another program has written the disk or its copy.
+    Written,
     /// The NBD server does not answer, or no longer has the export.
     Unreachable,
     /// The NBD export is read-only or cannot flush.
@@ -50,6 +52,7 @@ impl std::fmt::Display for TargetFault {
             }
             Self::DiskMoved => ("the disk has been moved or copied", AGAIN),
             Self::DiskResized => ("the disk has been resized", AGAIN),
+            Self::Written => ("another program has written the disk or its copy", "resynchronise"),
             Self::Unreachable => ("the NBD export cannot be reached", "start its server"),
             Self::NotDurable => {
                 ("the NBD export is read-only or cannot flush", "change that in its server")

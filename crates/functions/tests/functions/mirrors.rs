@@ -16,6 +16,7 @@ tests![
     the_copy_of_an_encrypted_disk_is_a_luks_image_that_follows_a_revert,
     nothing_is_overwritten_or_trusted_by_mistake,
     a_target_that_has_changed_is_not_in_step,
+    another_programs_write_is_noticed_and_resynchronised,
     a_target_belongs_to_one_disk,
     a_growing_image_is_not_taken_for_damaged,
 ];
@@ -170,6 +171,23 @@ fn a_target_that_has_changed_is_not_in_step() {
     }
     folder.sh("truncate -s 8M disk");
     assert_eq!(status(&folder, "disk").fault, Some(TargetFault::DiskResized));
+}
+
+fn another_programs_write_is_noticed_and_resynchronised() {
+    for written in ["disk", "copy"] {
+        let folder = Folder::new();
+        folder.create("disk", Format::Raw, MIB);
+        add(&folder, "copy", false).unwrap();
+        resynchronise(&folder).unwrap();
+        folder.open("disk", Format::Raw).write(b"ours", 0).unwrap();
+        assert!(!status(&folder, "disk").is_degraded());
+        // Longer than a tick of the clock that sets mtime.
+        folder.sh(&format!("sleep 0.02; echo theirs | dd of={written} conv=notrunc status=none"));
+        assert_eq!(status(&folder, "disk").fault, Some(TargetFault::Written));
+        resynchronise(&folder).unwrap();
+        assert!(!status(&folder, "disk").is_degraded());
+        assert!(folder.get("disk") == folder.get("copy"));
+    }
 }
 
 fn a_target_belongs_to_one_disk() {
