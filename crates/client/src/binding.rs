@@ -7,6 +7,7 @@
 mod cached;
 mod locks;
 mod moves;
+mod position;
 
 use std::fs;
 use std::io;
@@ -24,12 +25,10 @@ use rustix::io::Errno;
 use spin::mutex::SpinMutex;
 
 use self::moves::{NEVER, Placement, Retry};
+use self::position::Position;
 use crate::command::final_result;
 use crate::sample::{self, Timer};
 use crate::{BlockingQueue, Client, Failure, ReadCache, Urgency, Window, WindowKey, recall};
-
-/// The [`position`](Binding::position) of a file whose description has it.
-const KERNEL_POSITION: u64 = u64::MAX;
 
 /// Which route the opener wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +77,7 @@ pub struct Binding {
     /// `None` for a file that can never leave the local route. Short-lived files are never asked.
     identity: OnceLock<Option<Identity>>,
     client: Arc<Client>,
-    position: AtomicU64,
+    position: Position,
     /// Only a file with an identity has this locked for writing.
     placement: RwLock<Placement>,
     policy: SpinMutex<Policy>,
@@ -90,13 +89,13 @@ pub struct Binding {
 pub struct OwnedBinding(Option<Arc<Binding>>);
 
 impl OwnedBinding {
-    /// Takes a description that is at `position`, and has `flags`. An adopted one may have
-    /// duplicates. Fails only if the direct route is preferred, and puts the user over a limit.
+    /// Takes a description that has `flags`: a new one, or an adopted one, which may have duplicates.
+    /// Fails only if the direct route is preferred, and puts the user over a limit.
     #[inline]
     pub fn new(
         client: &Arc<Client>,
         (file, flags): (fs::File, OFlags),
-        (position, is_adopted): (u64, bool),
+        is_adopted: bool,
         preference: Preference,
     ) -> io::Result<Self> {
         let dropped = OFlags::CREATE | OFlags::EXCL | OFlags::TRUNC | OFlags::NOFOLLOW;
@@ -115,7 +114,7 @@ impl OwnedBinding {
             failure: 0.into(),
             identity: OnceLock::new(),
             client: Arc::clone(client),
-            position: position.into(),
+            position: Position::new(is_adopted),
             placement: RwLock::new(Placement::new(is_adopted)),
             policy: SpinMutex::new(policy),
             cache: ReadCache::new(),
@@ -135,7 +134,7 @@ impl OwnedBinding {
     /// process's record locks. Only dropping may follow.
     pub fn take_file(&mut self) -> io::Result<fs::File> {
         let mut binding = self.take().expect("it is there until it is dropped");
-        let restored = binding.locally(|_| binding.restore_description());
+        let restored = binding.give_up_position(|_| binding.restore_flags());
         binding.placement.get_mut().close();
         restored.map(|()| binding.file)
     }
@@ -211,12 +210,6 @@ impl Binding {
         self.identity().is_some()
     }
 
-    /// What [`is_movable`](Self::is_movable) has said, if it has been asked.
-    #[inline]
-    pub fn is_known_movable(&self) -> Option<bool> {
-        self.identity.get().map(Option::is_some)
-    }
-
     #[inline]
     fn identity(&self) -> Option<Identity> {
         let status =
@@ -224,10 +217,11 @@ impl Binding {
         *self.identity.get_or_init(|| self.identify(&status()?))
     }
 
-    /// Its size, if it is movable.
-    pub fn size(&self) -> io::Result<Option<u64>> {
+    /// Its size. The one `fstat` also says whether it is movable.
+    pub fn size(&self) -> io::Result<u64> {
         let status = rustix::fs::fstat(&self.file)?;
-        Ok(self.identity.get_or_init(|| self.identify(&status)).map(|_| status.st_size as u64))
+        self.identity.get_or_init(|| self.identify(&status));
+        Ok(status.st_size as u64)
     }
 
     fn identify(&self, status: &rustix::fs::Stat) -> Option<Identity> {
@@ -377,31 +371,16 @@ impl Binding {
         placement.window.is_none().then(|| action(&self.file))
     }
 
-    /// Runs `action` if nothing has yet asked whether the file is movable, and so it has never moved.
-    #[inline]
-    pub fn while_never_moved<T>(
-        &self,
-        action: impl FnOnce(&fs::File) -> io::Result<T>,
-    ) -> Option<io::Result<T>> {
-        let _stays_local = self.placement.try_read()?;
-        let is_plain = self.identity.get().is_none() && !self.flags.contains(OFlags::DIRECT);
-        is_plain.then(|| action(&self.file))
-    }
-
     /// A duplicate of the file as `std` would have it.
     pub fn to_file(&self) -> io::Result<fs::File> {
-        self.locally(|file| {
+        self.give_up_position(|file| {
             self.placement.read_recursive().locks.note_duplicate();
-            self.restore_description().and_then(|()| file.try_clone())
+            self.restore_flags().and_then(|()| file.try_clone())
         })
     }
 
-    /// Gives a local description our position, and back any `O_DIRECT` that it has lost.
-    fn restore_description(&self) -> io::Result<()> {
-        let position = self.position.load(Relaxed);
-        if self.is_movable() && position != KERNEL_POSITION {
-            rustix::fs::seek(&self.file, rustix::fs::SeekFrom::Start(position))?;
-        }
+    /// Gives a local description back any `O_DIRECT` that it has lost.
+    fn restore_flags(&self) -> io::Result<()> {
         if self.flags.contains(OFlags::DIRECT) {
             let flags = rustix::fs::fcntl_getfl(&self.file)?;
             rustix::fs::fcntl_setfl(&self.file, flags | OFlags::DIRECT)?;
@@ -432,44 +411,6 @@ impl Binding {
     #[inline(always)]
     pub fn timer(&self, operation: Operation) -> Option<Timer> {
         (self.preference != Preference::AlwaysDirect).then(|| Timer::start(operation))?
-    }
-
-    /// The position. The caller keeps other threads from changing it.
-    #[inline]
-    pub fn position(&self) -> io::Result<u64> {
-        if self.position.load(Relaxed) == KERNEL_POSITION {
-            self.while_local(|_| self.take_position()).transpose()?;
-        }
-        Ok(self.position.load(Relaxed))
-    }
-
-    fn take_position(&self) -> io::Result<()> {
-        if self.position.load(Relaxed) == KERNEL_POSITION {
-            self.set_position(rustix::fs::tell(&self.file)?);
-        }
-        Ok(())
-    }
-
-    /// Sets the position.
-    #[inline]
-    pub fn set_position(&self, position: u64) {
-        self.position.store(position, Relaxed);
-    }
-
-    /// Makes a local append, and leaves the position to the description until it is wanted. Fails
-    /// with `EBADF` if the daemon has the file, as the system call would.
-    #[inline]
-    pub fn append_locally(
-        &self,
-        append: impl FnOnce(&fs::File) -> io::Result<usize>,
-    ) -> io::Result<usize> {
-        let note = |len: &usize| {
-            if *len > 0 {
-                self.set_position(KERNEL_POSITION);
-            }
-        };
-        self.while_local(|file| append(file).inspect(note))
-            .unwrap_or_else(|| Err(Errno::BADF.into()))
     }
 
     /// Passes on a write's result, and remembers an error that means lost data.

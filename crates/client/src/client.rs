@@ -13,9 +13,9 @@ use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
-use crate::QueuePool;
 use crate::recall::Registry;
 use crate::session::{Session, Urgency, keep};
+use crate::{QueuePool, fork};
 
 /// How long to do without a daemon before looking for it again.
 pub const RECONNECT_AFTER: Duration = Duration::from_millis(100);
@@ -51,14 +51,16 @@ impl Drop for Client {
 impl Client {
     /// A client of the daemon at `socket`, or of none. It does not connect yet.
     pub fn new(socket: Option<PathBuf>) -> Arc<Self> {
-        Arc::new(Self {
+        let client = Arc::new(Self {
             socket,
             connection: Mutex::default(),
             has_connected: false.into(),
             queues: QueuePool::new(),
             registry: Registry::default(),
             reserve: Mutex::default(),
-        })
+        });
+        fork::watch(&client);
+        client
     }
 
     pub(crate) fn can_connect(&self) -> bool {

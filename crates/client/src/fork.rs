@@ -2,15 +2,20 @@
 
 #![allow(unsafe_code, reason = "fork handlers, which remap memory")]
 
+mod shared_offset;
+
 use std::ptr::null_mut;
-use std::sync::Once;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 
 use byway_nvme::memory::Span;
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use spin::mutex::{SpinMutex, SpinMutexGuard};
+
+pub(crate) use self::shared_offset::SharedOffset;
+use crate::{Binding, Client};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 /// Counts the start and the end of each fork.
@@ -18,6 +23,8 @@ static FORK_EDGES: AtomicU32 = AtomicU32::new(0);
 // Spin locks, because a child would inherit the waiters of any other. `fork` holds both.
 static BACKGROUND_WORK: SpinMutex<()> = SpinMutex::new(());
 static PRIVATE_IN_CHILD: SpinMutex<Vec<Region>> = SpinMutex::new(Vec::new());
+/// Locked only under `BACKGROUND_WORK`.
+static CLIENTS: SpinMutex<Vec<Weak<Client>>> = SpinMutex::new(Vec::new());
 
 /// Shared memory, and during a fork the address of its copy.
 struct Region {
@@ -34,6 +41,16 @@ fn lock<T>(mutex: &SpinMutex<T>) -> SpinMutexGuard<'_, T> {
     }
 }
 
+/// For a lock that is held only for a moment, but whose holder a forked child may have lost.
+pub(crate) fn try_lock_awhile<T>(mutex: &SpinMutex<T>) -> Option<SpinMutexGuard<'_, T>> {
+    (0..1000).find_map(|_| {
+        mutex.try_lock().or_else(|| {
+            std::thread::yield_now();
+            None
+        })
+    })
+}
+
 #[inline]
 fn install_handlers() {
     static INSTALL: Once = Once::new();
@@ -43,7 +60,21 @@ fn install_handlers() {
     });
 }
 
+/// Has each `fork` look at a client's files.
+pub(crate) fn watch(client: &Arc<Client>) {
+    without_forks(|| {
+        let mut clients = lock(&CLIENTS);
+        clients.retain(|client| client.strong_count() > 0);
+        clients.push(Arc::downgrade(client));
+    });
+}
+
 extern "C" fn before() {
+    for client in without_forks(|| lock(&CLIENTS).clone()).iter().filter_map(Weak::upgrade) {
+        Binding::share_positions(
+            client.registry.files().iter().filter_map(Weak::upgrade).collect(),
+        );
+    }
     std::mem::forget(lock(&BACKGROUND_WORK));
     FORK_EDGES.fetch_add(1, Relaxed);
     let mut regions = lock(&PRIVATE_IN_CHILD);

@@ -13,7 +13,7 @@ use std::time::Duration;
 use byway_nvme::control::Request;
 use spin::mutex::SpinMutex;
 
-use crate::fork::{Owner, without_forks};
+use crate::fork::{Owner, try_lock_awhile, without_forks};
 use crate::session::keep;
 use crate::{Binding, Client, RECONNECT_AFTER, Urgency, sys};
 
@@ -25,7 +25,7 @@ const LONGEST_RECONNECT: Duration = Duration::from_secs(2);
 #[repr(align(128))]
 struct Shard(SpinMutex<Vec<Weak<Binding>>>);
 
-/// A client's open files. Nothing waits for a shard, whose holder a forked child may have lost.
+/// A client's open files.
 #[derive(Debug, Default)]
 pub struct Registry {
     shards: [Shard; SHARDS],
@@ -48,13 +48,9 @@ impl Registry {
         files.push(Arc::downgrade(binding));
     }
 
-    /// Those of a shard that is in use are left for the next recall.
-    fn files(&self) -> Vec<Weak<Binding>> {
-        self.shards
-            .iter()
-            .filter_map(|shard| shard.0.try_lock())
-            .flat_map(|it| it.clone())
-            .collect()
+    pub fn files(&self) -> Vec<Weak<Binding>> {
+        let files = |shard: &Shard| try_lock_awhile(&shard.0).map(|files| files.clone());
+        self.shards.iter().filter_map(files).flatten().collect()
     }
 }
 

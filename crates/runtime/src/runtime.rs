@@ -99,7 +99,8 @@ impl Runtime {
     }
 
     /// Takes over an open file, at its present position. It can be direct only once every
-    /// duplicate of it is closed.
+    /// duplicate of it is closed. It shares its position with them until it first tries for that
+    /// route, which reads and writes at the position never cause.
     pub fn adopt(&self, file: std::fs::File) -> io::Result<File> {
         File::adopt(self, file)
     }

@@ -20,6 +20,7 @@ mod locks;
 mod model;
 mod operating;
 mod overhead;
+mod positions;
 mod preload;
 mod queues;
 mod races;

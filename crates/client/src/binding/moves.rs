@@ -13,7 +13,7 @@ use rustix::fs::OFlags;
 
 use super::locks::Locks;
 use super::{Binding, Preference};
-use crate::{RECONNECT_AFTER, Urgency, Window, recall, sample, sys};
+use crate::{RECONNECT_AFTER, Urgency, Window, fork, recall, sample, sys};
 
 /// The `retry_at` of a file that only the cost model or a recall attaches.
 pub const NEVER: u64 = u64::MAX;
@@ -324,16 +324,9 @@ impl Binding {
         }
     }
 
-    /// The lock is held only for arithmetic. A forked child may have lost its holder, and then does
-    /// without the cost model.
+    /// A forked child that has lost the lock's holder does without the cost model.
     pub(super) fn with_policy<T>(&self, action: impl FnOnce(&mut Policy) -> T) -> Option<T> {
-        for _ in 0..1000 {
-            if let Some(mut policy) = self.policy.try_lock() {
-                return Some(action(&mut policy));
-            }
-            std::thread::yield_now();
-        }
-        None
+        fork::try_lock_awhile(&self.policy).map(|mut policy| action(&mut policy))
     }
 
     fn facts(&self, window: Option<&Window>, is_polled: bool) -> Option<byway_route::Facts> {

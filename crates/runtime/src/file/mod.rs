@@ -7,7 +7,7 @@ mod stream;
 mod transfer;
 
 use std::fs::{self, FileTimes, Metadata, Permissions};
-use std::io::{self, Seek};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::sync::atomic::AtomicBool;
@@ -23,7 +23,6 @@ use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::{Errno, ReadWriteFlags};
 
 pub use self::lock::RangeLock;
-use self::stream::Stream;
 use crate::Runtime;
 
 /// An open file. It gives the results that a [`std::fs::File`] would, on any [`Route`].
@@ -37,7 +36,6 @@ pub struct File(Arc<Description>);
 #[derive(Debug)]
 struct Description {
     binding: OwnedBinding,
-    stream: Stream,
     /// Whether the daemon has written to it since mtime was last brought up to date.
     needs_stamp: AtomicBool,
     has_offsets: OnceLock<bool>,
@@ -64,13 +62,10 @@ impl Drop for File {
 }
 
 impl File {
-    pub(crate) fn adopt(runtime: &Runtime, mut file: fs::File) -> io::Result<Self> {
-        let (flags, position) = (rustix::fs::fcntl_getfl(&file)?, file.stream_position());
-        let (file, state) = ((file, flags), (position.unwrap_or(0), true));
-        let binding = OwnedBinding::new(&runtime.client, file, state, runtime.preference())?;
-        // From here on the position is ours, and a duplicate that moves the kernel's does no harm.
-        binding.is_movable();
-        Ok(Self::from_binding(binding))
+    pub(crate) fn adopt(runtime: &Runtime, file: fs::File) -> io::Result<Self> {
+        let flags = rustix::fs::fcntl_getfl(&file)?;
+        OwnedBinding::new(&runtime.client, (file, flags), true, runtime.preference())
+            .map(Self::from_binding)
     }
 
     /// Takes a file that has just been opened with `flags`.
@@ -81,14 +76,13 @@ impl File {
         flags: OFlags,
         preference: Preference,
     ) -> io::Result<Self> {
-        OwnedBinding::new(&runtime.client, (file, flags), (0, false), preference)
-            .map(Self::from_binding)
+        OwnedBinding::new(&runtime.client, (file, flags), false, preference).map(Self::from_binding)
     }
 
     #[inline]
     fn from_binding(binding: OwnedBinding) -> Self {
         let (needs_stamp, has_offsets) = Default::default();
-        Self(Arc::new(Description { binding, stream: Stream::new(), needs_stamp, has_offsets }))
+        Self(Arc::new(Description { binding, needs_stamp, has_offsets }))
     }
 
     /// How the file's reads and writes reach its blocks, and if not directly, why. This asks the
@@ -104,7 +98,8 @@ impl File {
         Ok(self.share())
     }
 
-    /// Leaves Byway: an ordinary descriptor of the file, at the same position.
+    /// Leaves Byway: an ordinary descriptor of the file, at the same position. Any clone of this
+    /// handle goes on sharing that, until it next takes the direct route.
     pub fn into_std(mut self) -> io::Result<fs::File> {
         match Arc::get_mut(&mut self.0) {
             Some(description) => description.binding.take_file(),

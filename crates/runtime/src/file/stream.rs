@@ -1,68 +1,40 @@
 //! A file's reads, writes and seeks at its position, through std's traits.
-//!
-//! A file that can move keeps its position here, and uses `pread` and `pwrite`. Any other, such as a
-//! pipe, leaves it to the kernel. Telling which takes an `fstat`, a tenth of the time to read a small
-//! file. So the first few calls use the kernel's position, which suits both, and keep ours in step.
 
 use std::fs;
 use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 
-use byway_client::fork::Owner;
-use parking_lot::Mutex;
 use rustix::buffer::spare_capacity;
-use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::File;
 
-const CALLS_BEFORE_FSTAT: u8 = 16;
 /// An offset that a file made of extents can reach on any ext4 or XFS.
 const FAR: u64 = 1 << 40;
+/// Up to this size, an `fstat` shows in the time to read a file.
+const SMALL: u64 = 128 << 10;
 
-#[derive(Debug)]
-pub struct Stream {
-    /// Held while the position is in use. It counts the calls that have used the kernel's.
-    turn: Mutex<u8>,
-    /// A forked child must not move its parent's position.
-    owner: Owner,
-}
-
-impl Stream {
-    #[inline]
-    pub fn new() -> Self {
-        Self { turn: Mutex::new(0), owner: Owner::this_process() }
+/// Calls `read`, which adds to `buf` as far as that has room, until it adds nothing.
+#[inline]
+fn read_all(
+    buf: &mut Vec<u8>,
+    expected: u64,
+    mut read: impl FnMut(&mut Vec<u8>) -> io::Result<usize>,
+) -> io::Result<usize> {
+    let start = buf.len();
+    // One byte more, so that the read which finds the end needs no more room.
+    buf.try_reserve(expected as usize + 1)?;
+    loop {
+        buf.try_reserve(1)?;
+        match read(buf) {
+            Ok(0) => return Ok(buf.len() - start),
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
+            _ => {}
+        }
     }
 }
 
 impl File {
-    /// Runs a transfer at the position: `plain` at the kernel's, or `positional` at ours.
-    #[inline(always)]
-    fn at_position<A>(
-        &self,
-        argument: &mut A,
-        plain: impl Fn(&mut A, &fs::File) -> io::Result<usize>,
-        positional: impl FnOnce(&mut A, u64) -> io::Result<usize>,
-    ) -> io::Result<usize> {
-        let (binding, stream) = (self.binding(), &self.0.stream);
-        let advance = |from: u64, len: &usize| binding.set_position(from + *len as u64);
-        if binding.is_known_movable().is_none()
-            && stream.owner.is_this_process()
-            && let Some(mut calls) = stream.turn.try_lock().filter(|it| **it < CALLS_BEFORE_FSTAT)
-            && let Some(result) = binding.while_never_moved(|file| plain(argument, file))
-        {
-            *calls += 1;
-            let from = binding.position()?;
-            return result.inspect(|len| advance(from, len));
-        }
-        if !binding.is_movable() {
-            return binding.call_ordinary(|file| plain(argument, file));
-        }
-        let _turn = stream.turn.lock();
-        let from = binding.position()?;
-        positional(argument, from).inspect(|len| advance(from, len))
-    }
-
     /// Adds the bytes from `offset` on to `buf`, as far as it has room.
     fn read_into_spare(&self, buf: &mut Vec<u8>, offset: u64) -> io::Result<usize> {
         let binding = self.binding();
@@ -83,11 +55,12 @@ impl Read for &File {
     #[inline]
     fn read(&mut self, mut buf: &mut [u8]) -> io::Result<usize> {
         let plain = |buf: &mut &mut [u8], file: &fs::File| Ok(rustix::io::read(file, &mut **buf)?);
-        self.at_position(&mut buf, plain, |buf, at| self.read_at(buf, at))
+        self.binding().at_position(false, &mut buf, plain, |buf, at| self.read_at(buf, at))
     }
 
     fn read_vectored(&mut self, mut bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        self.at_position(
+        self.binding().at_position(
+            false,
             &mut bufs,
             |bufs, mut file| file.read_vectored(bufs),
             |bufs, at| self.read_vectored_at(bufs, at),
@@ -95,24 +68,23 @@ impl Read for &File {
     }
 
     fn read_to_end(&mut self, buf: &mut Vec<u8>) -> io::Result<usize> {
-        let (binding, start) = (self.binding(), buf.len());
-        let Some(size) = binding.size()? else {
-            return binding.call_ordinary(|mut file| file.read_to_end(buf));
+        let (binding, size) = (self.binding(), self.binding().size()?);
+        let plain = |mut file: &fs::File| match size {
+            // `std` would ask for the size again. A small file needs no more exact room than this.
+            1..SMALL => read_all(buf, size, |buf| Ok(rustix::io::read(file, spare_capacity(buf))?)),
+            _ => file.read_to_end(buf),
         };
-        let _turn = self.0.stream.turn.lock();
+        let _turn = match binding.own_position_or(plain) {
+            Ok(turn) => turn,
+            Err(result) => return result,
+        };
         let mut position = binding.position()?;
-        // One byte more, so that the read which finds the end needs no more room.
-        buf.try_reserve(size.saturating_sub(position) as usize + 1)?;
-        loop {
-            buf.try_reserve(1)?;
-            match self.read_into_spare(buf, position) {
-                Ok(0) => return Ok(buf.len() - start),
-                Ok(len) => position += len as u64,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(error),
-            }
+        read_all(buf, size.saturating_sub(position), |buf| {
+            let len = self.read_into_spare(buf, position)?;
+            position += len as u64;
             binding.set_position(position);
-        }
+            Ok(len)
+        })
     }
 
     fn read_to_string(&mut self, buf: &mut String) -> io::Result<usize> {
@@ -137,16 +109,17 @@ impl Write for &File {
     #[inline]
     fn write_vectored(&mut self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
         let binding = self.binding();
-        let is_readable = binding.flags() & OFlags::ACCMODE != OFlags::WRONLY;
-        if self.appends() && is_readable && binding.is_movable() {
-            let _turn = self.0.stream.turn.lock();
-            return self.append_at_position(bufs);
-        }
         let plain = |(): &mut (), mut file: &fs::File| match bufs {
             [buf] => binding.after_write(rustix::io::write(file, buf).map_err(Into::into)),
             bufs => binding.after_write(file.write_vectored(bufs)),
         };
-        self.at_position(&mut (), plain, |(), at| self.write_vectored_at(bufs, at))
+        if self.appends() {
+            return match binding.position_or(|file| plain(&mut (), file)) {
+                Ok(_turn) => self.append_at_position(bufs),
+                Err(result) => result,
+            };
+        }
+        binding.at_position(true, &mut (), plain, |(), at| self.write_vectored_at(bufs, at))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -157,13 +130,16 @@ impl Write for &File {
 impl Seek for &File {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let binding = self.binding();
-        let size = || binding.size().map(Option::unwrap_or_default);
-        // The one `fstat` also says whether the file is movable.
-        let end = matches!(to, SeekFrom::End(_)).then(size).transpose()?.unwrap_or(0);
-        if !binding.is_movable() {
-            return binding.descriptor().seek(to);
-        }
-        let _turn = self.0.stream.turn.lock();
+        let end = if let SeekFrom::End(_) = to { binding.size()? } else { 0 };
+        let plain = |mut file: &fs::File| file.seek(to);
+        let turn = match to {
+            SeekFrom::Current(0) => binding.position_or(plain),
+            _ => binding.own_position_or(plain),
+        };
+        let _turn = match turn {
+            Ok(turn) => turn,
+            Err(result) => return result,
+        };
         let target = match to {
             SeekFrom::Start(offset) => Some(offset),
             SeekFrom::Current(step) => binding.position()?.checked_add_signed(step),
@@ -171,7 +147,7 @@ impl Seek for &File {
         };
         let target = target.filter(|target| *target <= i64::MAX as u64).ok_or(Errno::INVAL)?;
         // Only the kernel knows where the largest file of this file system ends.
-        if target > FAR && target > size()? {
+        if target > FAR && target > binding.size()? {
             binding.locally(|mut file| file.seek(SeekFrom::Start(target)))?;
         }
         binding.set_position(target);

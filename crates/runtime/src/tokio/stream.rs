@@ -67,7 +67,7 @@ impl Drop for AcknowledgedWrite {
 pub struct Stream {
     file: Shared,
     /// Where the next byte from the file is. `None` if only the blocking file can know, because it
-    /// appends or may not be a regular file.
+    /// appends, may have a duplicate or may not be a regular file.
     position: Option<u64>,
     in_progress: Option<InProgress>,
     /// Bytes that were read for a caller that has since offered less room, or none.
@@ -81,7 +81,7 @@ pub struct Stream {
 impl Stream {
     pub fn new(file: Shared) -> Self {
         let mut blocking = file.blocking();
-        let is_positional = blocking.binding().is_movable() && blocking.writes_plainly();
+        let is_positional = blocking.binding().keeps_position() && blocking.writes_plainly();
         let position = is_positional.then(|| blocking.stream_position().ok()).flatten();
         let (in_progress, unread, failure, sought) = Default::default();
         Self { file, position, in_progress, unread, failure, sought }
