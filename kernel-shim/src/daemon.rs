@@ -6,7 +6,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -50,7 +50,8 @@ pub struct Clients {
 pub struct Shared {
     pub folders: RwLock<Vec<Folder>>,
     pub files: Arc<Files>,
-    pub cache: Option<Arc<Cache>>,
+    /// Made when it is first given a size.
+    pub cache: OnceLock<Arc<Cache>>,
     pub tenants: Tenants,
     pub clients: Mutex<Clients>,
     pub routed: crate::session::routing::RoutedDisks,
@@ -98,7 +99,6 @@ impl Daemon {
             .map_err(|errno| kernel("descriptors")(errno.into()))?;
         // Inherited by our threads, whose sleeps while a revocation waits are shorter than the default slack.
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(2000));
-        let cache = new_cache(&config);
         tenant::check(&config.tenants)?;
         let folders = Folders::new(&config).map_err(kernel("inotify"))?;
         let files = Files::new(
@@ -111,7 +111,7 @@ impl Daemon {
         let shared = Arc::new(Shared {
             folders: RwLock::default(),
             files,
-            cache,
+            cache: OnceLock::new(),
             tenants: Tenants::default(),
             clients: Mutex::default(),
             routed: Mutex::default(),
@@ -122,6 +122,7 @@ impl Daemon {
         let (listeners, threads, askers) = Default::default();
         let mut daemon = Self { shared, config, listeners, folders, threads, askers };
         daemon.start_threads().map_err(kernel("threads"))?;
+        daemon.size_cache();
         let Self { shared, config, listeners, folders, .. } = &mut daemon;
         if !config.poller_cpus.is_empty() {
             pin_pollers(shared, config)?;
@@ -158,14 +159,14 @@ impl Daemon {
         }
     }
 
-    /// Takes new folders, tenants, limits, socket permissions, and CPUs and priority for the pollers.
+    /// Takes new folders, tenants, limits, cache size, socket permissions, and CPUs and priority for the pollers.
     /// The rest of `config` is ignored. After an error, the old settings are in force.
     ///
     /// A client with a file under a folder that has gone is disconnected, as it is when the daemon
     /// stops. It then connects again for its other files.
     pub fn reload(&mut self, config: Config) -> Result<(), StartError> {
         let Self { shared, config: old, listeners, folders, .. } = self;
-        let config = Config { socket: old.socket.clone(), ..config };
+        let config = Config { socket: old.socket.clone(), timing: old.timing, ..config };
         tenant::check(&config.tenants)?;
         let is_repinned = config.poller_cpus != old.poller_cpus;
         let mut try_with = |config| {
@@ -184,6 +185,7 @@ impl Daemon {
         // The status and the log show a failure.
         let _ = folders.set(shared, &config);
         self.config = config;
+        self.size_cache();
         // Whoever has removed a folder may want to unmount it next.
         let deadline = Instant::now() + 2 * STALL;
         while !self.release_removed() && self.folders.has_removed() && Instant::now() < deadline {
@@ -221,10 +223,28 @@ impl Daemon {
         self.threads.push(Monitor::start(files)?);
         let watchdog = Arc::clone(&files.watchdog);
         self.threads.push(spawn_vital("byway-watchdog", move || watchdog.run())?);
-        if let Some(cache) = self.shared.cache.clone() {
-            let run = move || cache.run().unwrap_or_else(|error| warn_uncached(&error));
-            self.threads.push(spawn_vital("byway-cache", run)?);
+        Ok(())
+    }
+
+    /// Gives the read cache its budget, and first starts it if one is wanted and can be had.
+    fn size_cache(&mut self) {
+        let size = if self.config.timing.is_none() { self.config.cache_size } else { 0 };
+        match self.shared.cache.get() {
+            Some(cache) if cache.budget() != size => cache.set_budget(size),
+            None if size > 0 => {
+                self.start_cache(size).unwrap_or_else(|error| warn_uncached(&error))
+            }
+            _ => return,
         }
+        self.shared.files.losses.note_new_volumes();
+    }
+
+    fn start_cache(&mut self, size: u64) -> io::Result<()> {
+        let cache = Cache::new(size)?;
+        let running = Arc::clone(&cache);
+        let run = move || running.run().unwrap_or_else(|error| warn_uncached(&error));
+        self.threads.push(spawn_vital("byway-cache", run)?);
+        self.shared.cache.get_or_init(|| cache);
         Ok(())
     }
 }
@@ -246,7 +266,7 @@ impl Drop for Daemon {
         self.folders.close_all(&self.shared);
         files.monitor.stop();
         files.watchdog.stop();
-        if let Some(cache) = &self.shared.cache {
+        if let Some(cache) = self.shared.cache.get() {
             cache.stop();
         }
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
@@ -337,12 +357,6 @@ impl Shared {
         let _ = session.socket.shutdown(Shutdown::Both);
         self.client_left.notify_all();
     }
-}
-
-/// The read cache, if one is wanted and can be had.
-fn new_cache(config: &Config) -> Option<Arc<Cache>> {
-    let is_wanted = config.cache_size > 0 && config.timing.is_none();
-    is_wanted.then(|| Cache::new(config.cache_size))?.inspect_err(warn_uncached).ok()
 }
 
 fn warn_uncached(error: &io::Error) {

@@ -217,7 +217,7 @@ impl Session {
                     .map(|dir| ServedVolume {
                         device: dir.volume.device,
                         is_in_memory: dir.volume.is_in_memory(),
-                        cache_size: shared.cache.as_ref().map_or(0, |cache| cache.budget()),
+                        cache_size: shared.cache.get().map_or(0, |cache| cache.budget()),
                     })
                     .collect();
                 let losses = shared.files.losses.as_fd().try_clone_to_owned()?;

@@ -6,7 +6,6 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Weak;
 
-use byway_cache::Cache;
 use byway_iommu_model::Reader;
 use byway_nvme::control::{ClientStatus, MirrorStatus, Status, TenantStatus, VolumeStatus};
 use byway_nvme::traffic::Traffic;
@@ -137,7 +136,7 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
     (status.direct_ops, status.kernel_ops) = (total.direct, total.relayed);
     status.pid = std::process::id();
     let (usage, cache) =
-        (shared.cache.as_deref().map(Cache::usage).unwrap_or_default(), &mut status.cache);
+        (shared.cache.get().map(|cache| cache.usage()).unwrap_or_default(), &mut status.cache);
     (cache.bytes, cache.limit_bytes, cache.hits, cache.misses) =
         (usage.bytes, usage.limit, hits, usage.misses);
     let folders = shared.folders.read().clone();

@@ -181,7 +181,7 @@ pub struct Cache {
     pub(crate) daemon: Memory,
     pub(crate) recent: RecentMisses,
     pub(crate) misses: AtomicU64,
-    budget: u64,
+    budget: AtomicU64,
     /// What [`usage`](Self::usage) reports, which must not wait for an allocation.
     usage: Mutex<Usage>,
     accounts: Mutex<Accounts>,
@@ -197,7 +197,7 @@ impl Cache {
             store,
             recent: RecentMisses::new(budget),
             misses: AtomicU64::new(0),
-            budget,
+            budget: budget.into(),
             usage: Mutex::new(Usage { limit: budget, ..Usage::default() }),
             accounts: Mutex::default(),
             changed: Condvar::new(),
@@ -226,9 +226,15 @@ impl Cache {
         self.changed.notify_all();
     }
 
-    /// The most that it ever holds.
+    /// The most that it holds.
     pub fn budget(&self) -> u64 {
-        self.budget
+        self.budget.load(Relaxed)
+    }
+
+    /// Changes that, and evicts what no longer fits.
+    pub fn set_budget(&self, budget: u64) {
+        self.budget.store(budget, Relaxed);
+        self.check_pressure(&mut self.accounts.lock());
     }
 
     /// How full it is.
@@ -239,7 +245,7 @@ impl Cache {
     fn check_pressure(&self, accounts: &mut Accounts) {
         let used = accounts.total(|account| account.used);
         let allowed = |it: memory::Limit| (used + it.available).saturating_sub(it.total / EIGHTH);
-        accounts.limit = memory::limits().into_iter().map(allowed).fold(self.budget, u64::min);
+        accounts.limit = memory::limits().into_iter().map(allowed).fold(self.budget(), u64::min);
         accounts.make_room(0, None);
         self.publish(accounts);
     }
@@ -263,13 +269,13 @@ impl Cache {
         let capacity = capacity_for(ample.max(size.saturating_mul(2)));
         let addresses = BYTES_AT as u64 + capacity;
         let word_bytes = match size.min(capacity) / BYTES_PER_WORD_BYTE {
-            bytes if bytes >= CHUNK / 4 && size <= self.budget => bytes.next_multiple_of(CHUNK),
+            bytes if bytes >= CHUNK / 4 && size <= self.budget() => bytes.next_multiple_of(CHUNK),
             bytes => bytes,
         };
         if own_addresses + addresses > TENANT_ADDRESSES
             || accounts.total(|account| account.addresses) + addresses > ALL_ADDRESSES
-            || own_words + word_bytes > self.budget / EIGHTH
-            || accounts.total(|account| account.word_bytes) + word_bytes > self.budget / 2
+            || own_words + word_bytes > self.budget() / EIGHTH
+            || accounts.total(|account| account.word_bytes) + word_bytes > self.budget() / 2
         {
             return Err(Errno::NOMEM.into());
         }

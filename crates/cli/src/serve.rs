@@ -96,7 +96,6 @@ impl Setup {
             ("socket", new.socket != old.socket),
             ("trust-users", new.trust_users != old.trust_users),
             ("pollers", new.pollers != old.pollers),
-            ("cache-size", new.cache_size != old.cache_size),
             ("timing-model", new.timing != old.timing),
             ("metrics", self.metrics != in_force.metrics),
         ];

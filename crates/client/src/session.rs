@@ -66,7 +66,8 @@ pub struct Session {
     /// Never zero, and below 2^24.
     pub serial: u32,
     pub(crate) owner: Owner,
-    volumes: Vec<ServedVolume>,
+    /// With the count of the daemon's changes to them from before they were asked for.
+    volumes: Mutex<(u32, Vec<ServedVolume>)>,
     losses: Option<OwnedFd>,
     socket: UnixStream,
     /// Held from a request to its reply. It keeps the socket's present time-out.
@@ -107,7 +108,7 @@ impl Session {
         let mut session = Self {
             serial: SERIAL.fetch_add(1, Relaxed) % 0xff_ffff + 1,
             owner: Owner::this_process(),
-            volumes: Vec::new(),
+            volumes: Mutex::default(),
             losses: None,
             socket,
             exchange: Mutex::default(),
@@ -119,7 +120,7 @@ impl Session {
         };
         match session.call_with(&Request::Hello(control::VERSION), &[], urgency)? {
             (Reply::Welcome { volumes }, mut fds) => {
-                session.volumes = volumes;
+                session.volumes.get_mut().1 = volumes;
                 session.losses = Some(keep(fds.pop().ok_or(rustix::io::Errno::MFILE)?)?);
             }
             (other, _) => return Err(unexpected(&other)),
@@ -134,7 +135,19 @@ impl Session {
 
     /// The served volume whose `st_dev` is `device`.
     pub fn volume(&self, device: u64) -> Option<ServedVolume> {
-        self.volumes.iter().copied().find(|volume| volume.device == device)
+        // A forked child may have lost the lock's holder.
+        if !self.owner.is_this_process() {
+            return None;
+        }
+        let (seen, volumes) = &mut *self.volumes.lock();
+        let changes = self.losses.as_ref().and_then(|it| CounterId::VOLUMES.read(it.as_fd()).ok());
+        if let Some(changes) = changes.filter(|changes| changes != seen)
+            && let Ok((Reply::Welcome { volumes: now }, _)) =
+                self.call_with(&Request::Hello(control::VERSION), &[], Urgency::Optional)
+        {
+            (*seen, *volumes) = (changes, now);
+        }
+        volumes.iter().copied().find(|volume| volume.device == device)
     }
 
     /// As far as we have heard.

@@ -29,7 +29,8 @@ pub const MAX_REQUEST: usize = 8 << 10;
 /// What a client asks.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Opens the conversation with the client's [`VERSION`]. Answered by [`Reply::Welcome`].
+    /// Opens the conversation with the client's [`VERSION`]. Answered by [`Reply::Welcome`]. It is sent
+    /// again when [`CounterId::VOLUMES`] has changed.
     Hello(u32),
     /// Asks for the client's controller. [`Reply::Done`] carries its vfio-user socket and the
     /// eventfd that wakes its pollers.

@@ -6,6 +6,7 @@
 use std::collections::HashSet;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rustix::fs::{MemfdFlags, SealFlags};
@@ -22,6 +23,9 @@ const COUNTER_LEN: usize = size_of::<u32>();
 pub struct CounterId(u32);
 
 impl CounterId {
+    /// No file's. It counts changes to what [`Welcome`](crate::control::Reply::Welcome) says.
+    pub const VOLUMES: Self = Self(COUNTERS);
+
     fn offset(self) -> usize {
         self.0 as usize * COUNTER_LEN
     }
@@ -51,7 +55,7 @@ struct Allocator {
 impl Losses {
     /// All counts start at zero.
     pub fn new() -> io::Result<Self> {
-        let len = COUNTERS as usize * COUNTER_LEN;
+        let len = CounterId::VOLUMES.offset() + COUNTER_LEN;
         let fd = rustix::fs::memfd_create(
             "byway-losses",
             MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
@@ -61,6 +65,11 @@ impl Losses {
         let seals = SealFlags::FUTURE_WRITE | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
         rustix::fs::fcntl_add_seals(&fd, seals)?;
         Ok(Self { counts, fd, allocator: Arc::default() })
+    }
+
+    /// Has clients ask again which volumes are served.
+    pub fn note_new_volumes(&self) {
+        self.counts.view().word(CounterId::VOLUMES.offset()).fetch_add(1, SeqCst);
     }
 
     /// A counter that no other open file has. They are handed out in rotation, because a client
@@ -100,8 +109,6 @@ impl Drop for Counter {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::Ordering::SeqCst;
-
     use super::*;
 
     #[test]

@@ -150,7 +150,7 @@ impl Folders {
 
     fn publish(&mut self, shared: &Arc<Shared>, mut folders: Vec<Folder>) -> io::Result<()> {
         self.changes.clear();
-        let mut result = Ok(());
+        let (mut result, mut has_new) = (Ok(()), false);
         for folder in folders.iter_mut().filter(|folder| !folder.is_current()) {
             self.remove(folder);
             let is_served = |device| self.volumes.iter().any(|it| it.volume.device == device);
@@ -171,9 +171,13 @@ impl Folders {
                 Ok(dir)
             });
             log_change(folder, &served);
+            has_new |= served.is_ok();
             folder.served = served;
         }
         *shared.folders.write() = folders;
+        if has_new {
+            shared.files.losses.note_new_volumes();
+        }
         result
     }
 

@@ -29,8 +29,8 @@ impl Session {
         if !matches!(flags & OFlags::ACCMODE, OFlags::RDONLY | OFlags::RDWR) {
             return Err(Refusal::new(Errno::BADF, "the file is not open to read"));
         }
-        let all =
-            shared.cache.clone().ok_or(Refusal::new(Errno::NOSYS, "there is no read cache"))?;
+        let all = shared.cache.get().filter(|cache| cache.budget() > 0).cloned();
+        let all = all.ok_or(Refusal::new(Errno::NOSYS, "there is no read cache"))?;
         let tenant = (self.tenant.config.name.clone(), self.tenant.config.weight.get());
         let (device, pool) = (file.volume.id, Arc::clone(&file.services.pool));
         let cache = pool.run(move || file.open_cache(&all, tenant));

@@ -19,9 +19,11 @@ tests![
     a_volume_comes_and_goes_beside_another(ext4),
     a_volume_comes_and_goes_beside_another(xfs_on_disk),
     a_volume_comes_and_goes_beside_another(through_the_device),
+    a_connected_client_learns_of_a_new_volume,
     a_removed_folders_client_keeps_its_writes_and_locks,
     one_folder_of_a_volume_is_removed,
     a_frozen_volume_is_released_after_its_thaw,
+    the_cache_comes_shrinks_and_goes,
     a_bad_file_changes_nothing,
     what_needs_a_restart_is_said,
     limits_reach_clients_that_are_connected,
@@ -136,6 +138,52 @@ fn a_frozen_volume_is_released_after_its_thaw() -> Result<()> {
     drop(file);
     same(&fs::read(&path)?, b"new and longer")?;
     frozen.unmount()
+}
+
+fn a_connected_client_learns_of_a_new_volume() -> Result<()> {
+    let (first, second) = (ext4().mount()?, ext4_on_disk().mount()?);
+    let service = Service::start(&[first.dir()], "")?;
+    let steady = open_direct(&service.rt, &first.file("f", b"first")?)?;
+    let early =
+        service.rt.options().read(true).prefer_direct(true).open(second.file("f", b"second")?)?;
+    assert_eq!(early.route(), Route::Kernel(Reason::NotServed));
+    service.reload(&[first.dir(), second.dir()], "")?;
+    ensure!(early.route().is_direct() && steady.route().is_direct());
+    assert_eq!(service.rt.status()?.clients.len(), 1);
+    works_directly(&service.rt, second.dir(), 64 * KIB)
+}
+
+fn the_cache_comes_shrinks_and_goes() -> Result<()> {
+    let (volume, data) = (ext4().mount()?, bytes(1, 8 * MIB));
+    let service = Service::start(&[volume.dir()], "cache-size = 0")?;
+    let resize = |size: u64| {
+        service.reload(&[volume.dir()], &format!("cache-size = {size}"))?;
+        anyhow::Ok(service.rt.status()?.cache)
+    };
+    assert_eq!(resize(16 * MIB)?.limit_bytes, 16 * MIB);
+    let file = open_direct(&service.rt, &volume.file("f", &data)?)?;
+    let read = || {
+        // Scattered, since a scan is better off on the local route.
+        (0..2048).map(|step| step * 7919 % 2048 * 4096).try_for_each(|offset| {
+            let mut word = [0; 8];
+            file.read_exact_at(&mut word, offset as u64)?;
+            same(&word, &data[offset..offset + 8])
+        })
+    };
+    let fill = || {
+        eventually("it is cached", || {
+            read().and_then(|()| Ok(service.rt.status()?.cache.bytes >= 8 * MIB))
+        })
+    };
+    fill()?;
+    for size in [3 * MIB, 0] {
+        assert_eq!(resize(size)?.limit_bytes, size);
+        read()?;
+        // An open file keeps the words that describe its blocks.
+        eventually("it has shrunk", || Ok(service.rt.status()?.cache.bytes <= size.max(64 * KIB)))?;
+    }
+    resize(16 * MIB)?;
+    fill()
 }
 
 fn a_bad_file_changes_nothing() -> Result<()> {
