@@ -163,6 +163,7 @@ fn c_habits() -> Vec<Habit> {
         of!("read-header", read_header, 10_000).reads(Data, 16),
         of!("stream", stream::<_, 4096>, 4).reads(Data, 32),
         of!("random-reads", random_reads::<_, 4096>, 30_000).reads(Data, 64),
+        of!("random-reads-longer", random_reads::<_, 512>, 1_500_000).reads(Data, 64),
         of!("update-pages", update_pages, 10_000).changes(Data, 16),
         of!("log-read-back", log_read_back, 30_000),
     ]

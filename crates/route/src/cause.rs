@@ -19,7 +19,7 @@ pub enum Cause {
     #[error("the volume is zoned XFS, which moves data by itself")]
     Zoned,
     /// The file has blocks beyond the end of the medium.
-    #[error("the volume has grown since the daemon started")]
+    #[error("the volume has grown, and its image could not be mapped again")]
     VolumeGrown,
     /// The file system has shut down, or is ext4 with an error on record.
     #[error("the file system has stopped or recorded an error; unmount and check it")]
