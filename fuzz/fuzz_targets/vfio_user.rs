@@ -9,10 +9,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, LazyLock};
 
 use byway_client::host::Connection;
+use byway_nvme::chain;
 use byway_nvme::disk::{BAR_BYTES, RESUME, STATE_BYTES, Shape};
 use byway_nvme::memory::SharedMemory;
 use byway_nvme::registers;
-use byway_nvme::spec::{Command, PAGE};
+use byway_nvme::spec::{Command, PAGE, admin};
 use byway_nvme::vendor::{Handle, WindowId};
 use byway_nvme::vfio_user::{self as wire, Header, IntoBytes};
 use byway_nvme_emu::{Budgets, Controller, Device, Namespaces};
@@ -23,6 +24,21 @@ use rustix::event::{EventfdFlags, eventfd};
 const MEMORY: usize = 128 << 10;
 const ADMIN_SQ: usize = MEMORY - 2 * PAGE;
 const ADMIN_ENTRIES: u32 = 64;
+/// Those that the controller knows, but for making queues.
+const ADMIN_OPCODES: [u8; 12] = [
+    admin::DELETE_SQ,
+    admin::GET_LOG_PAGE,
+    admin::DELETE_CQ,
+    admin::IDENTIFY,
+    admin::ABORT,
+    admin::SET_FEATURES,
+    admin::GET_FEATURES,
+    admin::ASYNC_EVENT,
+    admin::KEEP_ALIVE,
+    admin::DOORBELL_BUFFER,
+    chain::LOAD,
+    chain::UNLOAD,
+];
 /// In each run.
 const MAX_ACTIONS: usize = 16;
 const MAX_RUNS: usize = 3;
@@ -38,6 +54,8 @@ enum Action {
         fds: u8,
     },
     Admin([u8; 64]),
+    /// One of [`ADMIN_OPCODES`] with a good buffer: its namespace, and its dwords 10 and 11.
+    KnownAdmin(u8, u8, [u8; 4], u16),
     /// A queue pair that the controller should accept, in pages of its own.
     CreateQueue(u8),
     Register(u16, u32),
@@ -101,6 +119,14 @@ impl Host {
                     let _ = link.call(command, payload, &vec![fd; usize::from(fds % 4)]);
                 }
                 Action::Admin(command) => self.admin(&mut link, command),
+                &Action::KnownAdmin(index, nsid, cdw10, cdw11) => {
+                    let opcode = ADMIN_OPCODES[usize::from(index) % ADMIN_OPCODES.len()];
+                    // Selectors and lengths are small.
+                    let (cdw10, cdw11) = (u32::from_le_bytes(cdw10) & 0x01ff_071f, cdw11.into());
+                    let command =
+                        Command { cdw10, cdw11, ..Command::new(opcode, (nsid % 2).into()) };
+                    self.admin(&mut link, command.as_bytes());
+                }
                 Action::CreateQueue(id) => {
                     let id = u16::from(id % 4);
                     let sq = u64::from(id) * 2 * PAGE as u64;
