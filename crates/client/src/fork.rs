@@ -70,12 +70,13 @@ pub(crate) fn watch(client: &Arc<Client>) {
 }
 
 extern "C" fn before() {
-    for client in without_forks(|| lock(&CLIENTS).clone()).iter().filter_map(Weak::upgrade) {
+    // First, or another thread's child could inherit the references to files that this loop takes.
+    std::mem::forget(lock(&BACKGROUND_WORK));
+    for client in lock(&CLIENTS).iter().filter_map(Weak::upgrade) {
         Binding::share_positions(
             client.registry.files().iter().filter_map(Weak::upgrade).collect(),
         );
     }
-    std::mem::forget(lock(&BACKGROUND_WORK));
     FORK_EDGES.fetch_add(1, Relaxed);
     let mut regions = lock(&PRIVATE_IN_CHILD);
     for Region { memory, copy } in regions.iter_mut() {

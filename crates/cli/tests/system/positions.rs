@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use rustix::process::{Signal, kill_process};
 
@@ -13,8 +14,10 @@ tests![
     forked_writers_keep_every_record(by_default),
     forked_writers_keep_every_record(held_direct),
     a_duplicate_shares_the_position,
+    a_recall_leaves_the_position_shared,
+    threads_fork_at_once,
 ];
-roles![write_from_forks, write_beside_duplicates];
+roles![write_from_forks, write_beside_duplicates, write_after_a_recall, fork_from_threads];
 
 const RECORD: usize = 16;
 const RECORDS: usize = 300;
@@ -101,6 +104,56 @@ fn write_beside_duplicates(parent: &mut Channel) -> Result<()> {
 fn a_duplicate_shares_the_position() -> Result<()> {
     let rig = Rig::new()?;
     run_by_default(&rig, write_beside_duplicates, &rig.volume.file("log", &[])?)
+}
+
+fn write_after_a_recall(parent: &mut Channel) -> Result<()> {
+    let (path, runtime): (PathBuf, _) = (parent.recv()?, byway::Runtime::new()?);
+    // Only a connected runtime hears of recalls.
+    runtime.status()?;
+    let mut file = runtime.create(&path)?;
+    let mut duplicate = file.try_clone()?.into_std()?;
+    let reader = byway::Runtime::new()?.options().read(true).prefer_direct(true).open(&path)?;
+    for _ in 0..4 {
+        std::thread::sleep(Duration::from_millis(60));
+        ensure!(!reader.route().is_direct());
+    }
+    duplicate.write_all(b"theirs ")?;
+    file.write_all(b"ours")?;
+    same(&fs::read(&path)?, b"theirs ours")
+}
+
+fn a_recall_leaves_the_position_shared() -> Result<()> {
+    let rig = Rig::new()?;
+    run_by_default(&rig, write_after_a_recall, &rig.volume.file("log", &[])?)
+}
+
+fn fork_from_threads(parent: &mut Channel) -> Result<()> {
+    let (path, runtime): (PathBuf, _) = (parent.recv()?, byway::Runtime::new()?);
+    let open_many = || (0..200).map(|_| runtime.create(&path)).collect::<Result<Vec<_>, _>>();
+    let fork_often = |files: &mut Vec<byway::File>| {
+        for _ in 0..100 {
+            let child = sys::fork(|| {
+                std::thread::spawn(|| {
+                    std::thread::sleep(Duration::from_secs(10));
+                    std::process::abort()
+                });
+                files.clear();
+                Ok(())
+            })?;
+            ensure!(sys::succeeded(child)?, "a child could not close its files");
+        }
+        Ok(())
+    };
+    let (mut ours, mut theirs) = (open_many()?, open_many()?);
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| fork_often(&mut theirs));
+        fork_often(&mut ours).and(other.join().expect("it does not panic"))
+    })
+}
+
+fn threads_fork_at_once() -> Result<()> {
+    let rig = Rig::new()?;
+    run_by_default(&rig, fork_from_threads, &rig.volume.file("file", &[])?)
 }
 
 fn run_by_default<F>(rig: &Rig, role: F, message: &impl serde::Serialize) -> Result<()>

@@ -390,6 +390,10 @@ impl Binding {
         }
         let Some(mut placement) = self.placement.try_write_for(IDLE) else { return };
         self.offer_locks(&mut placement, false);
+        // Attaching would part it from any duplicate, and the two would then overwrite each other.
+        if !self.keeps_position() {
+            return;
+        }
         let last_use = self.with_policy(|policy| policy.last_use()).unwrap_or(u64::MAX);
         let is_idle = sample::now().saturating_sub(last_use) > IDLE.as_nanos() as u64;
         let would_gain = self.with_policy(|policy| policy.would_gain()) == Some(true);
