@@ -4,6 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
+use byway::Runtime;
 use byway_nvme::control::{self, Reply, Request};
 
 use crate::daemon::{self, Socket};
@@ -22,32 +23,30 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let settings = args.config.as_deref().map(Settings::read).transpose();
     let named = settings.as_ref().ok().and_then(|it| it.as_ref()?.0.socket.as_ref());
-    let named = named.and_then(|path| UnixStream::connect(path).ok());
+    let connect = |path: &PathBuf| UnixStream::connect(path).map(|socket| (path.clone(), socket));
     let usual = args.daemon.path();
-    let socket = match named.map_or_else(|| UnixStream::connect(&usual), Ok) {
-        Ok(socket) => socket,
+    let (path, socket) = match named.and_then(|path| connect(path).ok()) {
+        Some(connected) => connected,
         // A mistake in the file may be what hides the socket.
-        Err(error) => {
-            return Err(settings.err().unwrap_or_else(|| daemon::explain(&usual, &error)));
-        }
+        None => connect(&usual)
+            .map_err(|error| settings.err().unwrap_or_else(|| daemon::explain(&usual, &error)))?,
     };
     // Not through the library, whose requests time out.
-    let ask = |request: Request| {
+    for request in [Request::Hello(control::VERSION), Request::Reload] {
         // A daemon that turns us away says why before it closes.
         let _ = control::send(&socket, &request, &[]);
-        match control::receive(&socket, usize::MAX).context("the daemon did not answer")?.0 {
-            Reply::Error { message, .. } => bail!(message),
-            reply => Ok(reply),
+        let (reply, _) =
+            control::receive(&socket, usize::MAX).context("the daemon did not answer")?;
+        if let Reply::Error { message, .. } = reply {
+            bail!(message);
         }
-    };
-    ask(Request::Hello(control::VERSION))?;
-    ask(Request::Reload)?;
+    }
     say!("The daemon has read its settings again, and they are in force.")?;
-    if let Reply::Status(status) = ask(Request::Status)? {
-        for (dir, why) in
-            status.volumes.iter().filter_map(|it| Some((&it.dir, it.missing.as_ref()?)))
-        {
-            say!("It is waiting for {dir:?}: {}.", printable(why))?;
+    // The new settings may have ended that connection, and may refuse another.
+    let status = Runtime::connect(path).and_then(|runtime| runtime.status());
+    for volume in status.map(|status| status.volumes).unwrap_or_default() {
+        if let Some(why) = &volume.missing {
+            say!("It is waiting for {:?}: {}.", volume.dir, printable(why))?;
         }
     }
     Ok(())

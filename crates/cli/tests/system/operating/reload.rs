@@ -28,6 +28,7 @@ tests![
     what_needs_a_restart_is_said,
     limits_reach_clients_that_are_connected,
     a_tenants_socket_comes_changes_and_goes,
+    a_reload_may_rename_its_own_tenant,
     pollers_are_pinned_and_set_free,
     a_daemon_without_a_file_survives_sighup,
 ];
@@ -287,6 +288,16 @@ fn a_tenants_socket_comes_changes_and_goes() -> Result<()> {
     eventually("it is local", || Ok(file.route() == Route::Kernel(Reason::NoDaemon)))?;
     ensure!(!socket.exists() && service.rt.status()?.tenants.len() == 1);
     same(&contents(&file)?, b"data")
+}
+
+fn a_reload_may_rename_its_own_tenant() -> Result<()> {
+    let volume = ext4().mount()?;
+    let service = Service::start(&[volume.dir()], "")?;
+    let dirs = [volume.dir(), &volume.path("missing")];
+    let said = service.reload(&dirs, "[[tenant]]\nuser = 0\nname = 'admin'")?;
+    ensure!(said.contains("in force") && said.contains("waiting for"), "{said}");
+    assert_eq!(service.daemon.connect()?.status()?.tenants[0].name, "admin");
+    Ok(())
 }
 
 fn pollers_are_pinned_and_set_free() -> Result<()> {
