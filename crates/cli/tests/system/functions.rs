@@ -28,6 +28,7 @@ tests![
     hits_need_no_function_and_no_request_skips_one,
     snapshots_are_taken_under_load,
     a_mirror_is_added_under_load_and_survives_a_crash,
+    a_stopped_server_leaves_its_mirror_in_step,
     a_served_disk_is_mirrored_over_nbd,
     a_classifier_is_replaced_in_use_and_stays_inside_its_files,
     a_function_of_your_own_sees_every_write_and_is_confined,
@@ -266,6 +267,27 @@ fn a_mirror_is_added_under_load_and_survives_a_crash() -> Result<()> {
             .context(format)?;
     }
     Ok(())
+}
+
+/// The daemon sets mtime after direct writes, which must not look like another program's.
+fn a_stopped_server_leaves_its_mirror_in_step() -> Result<()> {
+    let rig = Rig::on(ext4().size(256 * MIB))?;
+    let status = "sleep 0.05; byway disk mirror status vm";
+    for format in ["raw", "qcow2"] {
+        let mut model = create(&rig, format)?;
+        on(&rig, &format!("byway disk mirror add vm {format}.copy"))?;
+        on(&rig, &format!("echo data | byway disk write vm; {status}"))?;
+        model[..5].copy_from_slice(b"data\n");
+        let server = Server::start(&rig, "")?;
+        let mut host = server.host(model)?;
+        host.work(3)?;
+        // Longer than a tick of the clock that sets mtime.
+        std::thread::sleep(Duration::from_millis(20));
+        ensure!(host.one(nvm::WRITE, 0, 4096)? == Status::SUCCESS);
+        server.stop()?;
+        on(&rig, status).context(format)?;
+    }
+    on(&rig, &format!("byway disk snapshot create vm a; {status}")).map(drop)
 }
 
 fn a_served_disk_is_mirrored_over_nbd() -> Result<()> {
