@@ -51,7 +51,8 @@ impl Probe {
             // `xfs_vn_getattr` checks for a shutdown. An empty read would take the inode's lock.
             Self::Xfs => return fstat(file).is_ok(),
             Self::Ext4InMemory(medium) => {
-                matches!(&**medium, Medium::Memory(it) if it.view().word(ERROR_COUNT_ADDRESS).load(Relaxed) == 0)
+                let Medium::Memory(memory) = &**medium else { return false };
+                memory.view().word(ERROR_COUNT_ADDRESS).load(Relaxed) == 0
             }
             Self::Ext4(count) => {
                 let mut digit = [0];

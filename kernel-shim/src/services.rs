@@ -63,7 +63,7 @@ impl Services {
     }
 
     /// Whether the file system runs; see [`Probe::is_running`]. It never blocks.
-    pub fn is_running(&self, _files: &Files, file: BorrowedFd<'_>) -> bool {
+    pub fn is_running(&self, file: BorrowedFd<'_>) -> bool {
         !self.stopped.load(SeqCst) && self.probe.is_running(file)
     }
 

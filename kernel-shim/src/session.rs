@@ -396,7 +396,7 @@ impl Session {
     }
 
     fn viewer(&self) -> Viewer {
-        Viewer::new(&self.tenant.config.members, self.credentials.uid)
+        Viewer::new(&self.tenant.profile.members, self.credentials.uid)
     }
 }
 

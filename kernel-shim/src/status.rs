@@ -70,10 +70,10 @@ impl Observer {
 
 pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
     let (mut tenants, mut by_client, mut by_file) = (Vec::new(), HashMap::new(), HashMap::new());
-    for tenant in shared.tenants.all().iter().filter(|it| viewer.sees(&it.config.members, None)) {
-        let (config, totals) = (&tenant.config, tenant.ledger.lock().totals());
+    for tenant in shared.tenants.all().iter().filter(|it| viewer.sees(&it.profile.members, None)) {
+        let (profile, totals) = (&tenant.profile, tenant.ledger.lock().totals());
         let mut status = TenantStatus::default();
-        (status.name, status.weight) = (config.name.clone(), config.weight.get());
+        (status.name, status.weight) = (profile.name.clone(), profile.weight.get());
         (status.traffic, status.errors) = (totals.all, tenant.errors());
         tenants.push(status);
         by_client.extend(totals.clients);
@@ -95,12 +95,12 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
         total.direct += ops.direct;
         total.relayed += ops.relayed;
         hits = hits.saturating_add(session.cache_hits());
-        if !viewer.sees(&session.tenant.config.members, Some(session.credentials.uid)) {
+        if !viewer.sees(&session.tenant.profile.members, Some(session.credentials.uid)) {
             continue;
         }
         if let Some((disk, health)) = session.routing.mirror.lock().clone() {
             let mut status = MirrorStatus::default();
-            (status.client, status.tenant) = (session.pasid.0, session.tenant.config.name.clone());
+            (status.client, status.tenant) = (session.pasid.0, session.tenant.profile.name.clone());
             (status.disk, status.health) =
                 (if viewer.sees_files() { disk } else { String::new() }, health);
             mirrors.push(status);
@@ -109,7 +109,7 @@ pub fn report(shared: &Shared, viewer: &Viewer) -> Status {
         let controllers = session.clients();
         if !(controllers.is_empty() && opens.is_empty()) {
             let mut status = ClientStatus::default();
-            (status.id, status.tenant) = (session.pasid.0, session.tenant.config.name.clone());
+            (status.id, status.tenant) = (session.pasid.0, session.tenant.profile.name.clone());
             (status.pid, status.uid) =
                 (session.credentials.pid as u32, session.credentials.uid.as_raw());
             status.queues = controllers.iter().map(|client| client.queues()).sum();

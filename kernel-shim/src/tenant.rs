@@ -87,7 +87,7 @@ impl Weight {
 /// A tenant, and what is left of its limits.
 #[derive(Debug)]
 pub struct Tenant {
-    pub config: Profile,
+    pub profile: Profile,
     pub connections: Budget,
     files: Budget,
     pub controllers: Budgets,
@@ -100,7 +100,7 @@ impl Tenant {
     fn new(config: &TenantConfig) -> Arc<Self> {
         let (name, members) = (config.name.clone(), config.members.clone());
         let tenant = Self {
-            config: Profile { name, members, weight: Weight::default() },
+            profile: Profile { name, members, weight: Weight::default() },
             connections: Budget::default(),
             files: Budget::default(),
             controllers: Budgets::new(0, 0),
@@ -113,7 +113,7 @@ impl Tenant {
     }
 
     fn set(&self, config: &TenantConfig) {
-        self.config.weight.0.store(config.weight.get(), Relaxed);
+        self.profile.weight.0.store(config.weight.get(), Relaxed);
         self.connections.set_limit(config.limits.connections);
         self.files.set_limit(config.limits.files);
         self.controllers.set_limits(config.limits.queues, config.limits.dma_bytes);
@@ -183,7 +183,7 @@ impl Tenants {
             let is_user = matches!(members, Members::User(_));
             let default = is_user.then(|| TenantConfig::new(members.clone(), default_limits));
             let config = configs.iter().find(|it| it.members == *members).or(default.as_ref());
-            match config.filter(|config| config.name == tenant.config.name) {
+            match config.filter(|config| config.name == tenant.profile.name) {
                 Some(config) => tenant.set(config),
                 None => tenant.is_removed.store(true, Relaxed),
             }

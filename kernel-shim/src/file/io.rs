@@ -54,7 +54,7 @@ impl KernelFile for ClientFile {
     fn is_running(&self) -> bool {
         let (file, phase) = (&self.file, self.file.phase.try_read());
         let open = phase.as_ref().and_then(|phase| phase.open());
-        open.is_some_and(|open| file.services.is_running(&file.files, open.fd.as_fd()))
+        open.is_some_and(|open| file.services.is_running(open.fd.as_fd()))
     }
 
     fn processes(&self) -> &[Arc<Process>] {

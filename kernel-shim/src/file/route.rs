@@ -124,7 +124,7 @@ impl OwnedFile {
     }
 
     pub(super) fn check_running(&self, fd: BorrowedFd<'_>) -> Result<(), Cause> {
-        if self.services.is_running(&self.files, fd) {
+        if self.services.is_running(fd) {
             return Ok(());
         }
         self.services.note_stopped(&self.files);

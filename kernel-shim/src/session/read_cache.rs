@@ -31,7 +31,7 @@ impl Session {
         }
         let all = shared.cache.get().filter(|cache| cache.budget() > 0).cloned();
         let all = all.ok_or(Refusal::new(Errno::NOSYS, "there is no read cache"))?;
-        let tenant = (self.tenant.config.name.clone(), self.tenant.config.weight.get());
+        let tenant = (self.tenant.profile.name.clone(), self.tenant.profile.weight.get());
         let (device, pool) = (file.volume.id, Arc::clone(&file.services.pool));
         let cache = pool.run(move || file.open_cache(&all, tenant));
         let cache = cache.ok_or(Refusal::new(Errno::BUSY, "the file's volume has stalled"))??;
