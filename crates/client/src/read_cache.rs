@@ -64,7 +64,7 @@ impl ReadCache {
         self.read_across_blocks(offset, bufs, len, note_hits)
     }
 
-    /// The same without the shortcut for one block, which the caller has tried or cannot use.
+    /// The same without [`read_in_block`](Self::read_in_block), which the caller has tried or cannot use.
     #[inline(always)]
     pub fn read_across_blocks(
         &self,

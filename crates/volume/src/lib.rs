@@ -1,5 +1,5 @@
-//! Making, growing and removing volumes: an ext4 or XFS file system on a loop device, over an image in RAM
-//! or on a disk, or else on a PCI drive.
+//! Making, growing and removing volumes: an ext4 or XFS file system on a loop device, over an
+//! image in RAM or on a disk, or else on a PCI drive.
 //!
 //! Nothing here formats, mounts over or removes what it did not make. An image is known by its
 //! file system's label, and a mounted volume by a record under `/run/byway-volumes`.

@@ -35,7 +35,7 @@ pub enum Args {
     Read(contents::ReadArgs),
     /// Copy standard input onto a disk
     Write(contents::WriteArgs),
-    /// Change the size of a disk that is not being served
+    /// Change the size of a disk. One that is being served can only grow
     Resize(resize::Args),
     /// Take, list, revert to, clone, merge or delete snapshots of a qcow2 disk
     #[command(subcommand)]

@@ -1,7 +1,7 @@
 //! The persistent record of where a mirror's legs may differ.
 //!
-//! Sector 0 is the header below, little-endian, and then the disk's stamp (`disk/stamp.rs`). From byte 512 on, bit `n % 8` of byte `n / 8` is set if
-//! region `n` may differ.
+//! Sector 0 is the header below, little-endian, and then the disk's stamp (`disk/stamp.rs`). From byte
+//! 512 on, bit `n % 8` of byte `n / 8` is set if region `n` may differ.
 
 use std::io;
 

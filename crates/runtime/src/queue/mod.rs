@@ -107,9 +107,8 @@ impl Slot {
 /// [told to follow them](Self::sync_data_after). Those on local files go through io_uring. A few run
 /// before the call that starts them returns: appends, direct writes with `O_SYNC` or `O_DSYNC`, chains
 /// on a local file, and all local ones where io_uring is forbidden. Between a [`wait`](Self::wait)
-/// and the next poll or timed wait, so do buffered local writes, and reads while they keep finding their
-/// pages cached. A queue may keep a file open until it has
-/// nothing in flight.
+/// and the next poll or timed wait, so do buffered local writes, and reads while they keep finding
+/// their pages cached. A queue may keep a file open until it has nothing in flight.
 #[derive(Debug)]
 pub struct Queue {
     /// First, so that the device has finished with the buffers and files before they go.
