@@ -13,7 +13,6 @@ TEST_PACKAGES += fio rocksdb-tools libwiredtiger-dev sqlite3 python3 liburing2
 TEST_PACKAGES += clang libclang-dev libelf-dev zlib1g-dev pkg-config
 TEST_PACKAGES += qemu-system-x86 busybox-static kmod xz-utils
 
-TARGET := $(or $(CARGO_TARGET_DIR),target)
 CARGO ?= cargo
 ifneq ($(shell id -u),0)
   # Empty if there is no sudo, or with `make SUDO=`: then what needs root is skipped.
@@ -21,10 +20,15 @@ ifneq ($(shell id -u),0)
 else ifneq ($(SUDO_USER),)
   # Under `sudo make`, Rust is the calling user's, and the build should be too.
   CALLER_HOME := $(shell getent passwd '$(SUDO_USER)' | cut -d: -f6)
-  AS_CALLER := sudo -u '$(SUDO_USER)' -H env 'PATH=$(CALLER_HOME)/.cargo/bin:$(PATH)'
-  CARGO := $(AS_CALLER) $(CARGO)
+  AS_CALLER = sudo -u '$(SUDO_USER)' -H env 'CARGO_TARGET_DIR=$(TARGET)' 'PATH=$(CALLER_HOME)/.cargo/bin:$(PATH)'
   RUN_TESTS_AS_ROOT := sudo
 endif
+ifneq ($(words $(CURDIR)),1)
+  # libbpf cannot be built under a path with a space.
+  export CARGO_TARGET_DIR ?= $(or $(CALLER_HOME),$(HOME))/.cache/byway/target
+endif
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+CARGO := $(AS_CALLER) $(CARGO)
 RUN_TESTS_AS_ROOT ?= $(SUDO)
 # Cargo starts each test program through this.
 RUNNER := $(if $(RUN_TESTS_AS_ROOT),--config 'target."cfg(unix)".runner = "$(RUN_TESTS_AS_ROOT) -E"')
