@@ -348,7 +348,7 @@ impl Policy {
     pub fn note_direct(&mut self, facts: Facts, cached: u64) {
         let has_earned = !self.prefers_direct && self.is_move_due();
         self.learn(facts);
-        let allowance = 2 * PAYBACK * self.copy_time() + self.move_time();
+        let allowance = (PAYBACK << self.doublings) * self.copy_time() + self.move_time();
         self.allowance = if has_earned && facts.fits_in_cache { allowance } else { 0 };
         (self.is_direct, self.cached, self.gain, self.possible_misses) = (true, cached, 0, 0);
         self.has_missed = self.has_read;

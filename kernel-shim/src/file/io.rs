@@ -43,12 +43,16 @@ impl KernelFile for ClientFile {
     fn read_cached(&self, offset: u64, buffer: View<'_>) -> bool {
         // After a sync, restoring is cheap and a worker does that instead.
         self.read_page_cache(offset, buffer, |direct, range| {
-            direct.table.withheld.covers(range) && self.file.shared.has_unsynced_changes()
+            direct.is_none_or(|direct| {
+                direct.table.withheld.covers(range) && self.file.shared.has_unsynced_changes()
+            })
         })
     }
 
     fn read_clean(&self, offset: u64, buffer: View<'_>) -> bool {
-        self.read_page_cache(offset, buffer, |direct, _| !direct.has_dropped_cache())
+        self.read_page_cache(offset, buffer, |direct, _| {
+            direct.is_some_and(|it| !it.has_dropped_cache())
+        })
     }
 
     fn is_running(&self) -> bool {
@@ -107,18 +111,19 @@ impl ClientFile {
         self.file.lock().ok_or(Errno::BADF)
     }
 
-    /// Fills all of `buffer` without waiting, if the file has no lease or the page cache `is_current`.
+    /// Fills all of `buffer` without waiting, if the page cache `is_current`. That gets `None` for a
+    /// file with no lease.
     fn read_page_cache(
         &self,
         offset: u64,
         buffer: View<'_>,
-        is_current: impl Fn(&Direct, &Range<u64>) -> bool,
+        is_current: impl Fn(Option<&Direct>, &Range<u64>) -> bool,
     ) -> bool {
         let (phase, range) = (self.file.phase.try_read(), offset..offset + buffer.len() as u64);
         let open = phase.as_ref().and_then(|phase| phase.open()).filter(|open| !open.o_direct);
         // Even a read that must not wait starts the I/O for what is missing, which can.
         open.is_some_and(|open| {
-            open.route.as_ref().ok().is_none_or(|direct| is_current(direct, &range))
+            is_current(open.route.as_ref().ok(), &range)
                 && page_cache::holds(open.fd.as_fd(), &range)
                 && buffer.read_without_waiting(&open.fd, offset) == Ok(buffer.len())
         })

@@ -31,6 +31,8 @@ tests![
     racing_writes_are_never_read_stale(ext4),
     racing_writes_are_never_read_stale(ext4_on_disk),
     an_outsider_that_only_reads_leaves_it_full,
+    reads_beside_an_outsider_count_as_relayed(ext4),
+    reads_beside_an_outsider_count_as_relayed(ext4_on_disk),
     a_default_open_gets_there_by_itself(ext4),
     a_default_open_gets_there_by_itself(ext4_on_disk),
     a_scan_of_a_disk_is_read_ahead,
@@ -91,6 +93,19 @@ fn every_interface_hits_while_the_daemon_is_stopped(spec: Spec) -> Result<()> {
         same(&second, &model[2 * MIB as usize..])
     })?;
     rig.daemon.signal(Signal::CONT)
+}
+
+/// The cost model would otherwise wait for a cache that cannot fill.
+fn reads_beside_an_outsider_count_as_relayed(spec: Spec) -> Result<()> {
+    let rig = Rig::on(spec)?;
+    let path = rig.volume.file("file", &bytes(1, MIB))?;
+    let file = rig.direct(&path)?;
+    warm(&rig, &file)?;
+    let mut outsider = fs::File::open(&path)?;
+    std::io::copy(&mut outsider, &mut std::io::sink())?;
+    let before = rig.rt.status()?.direct_ops;
+    ensure!(probe(&rig, &file, 0..MIB)? == MIB / BLOCK && rig.rt.status()?.direct_ops == before);
+    Ok(())
 }
 
 fn a_hit_makes_no_call_and_allocates_nothing() -> Result<()> {
