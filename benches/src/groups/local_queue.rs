@@ -1,4 +1,4 @@
-//! A `Queue` on a local file, which is io_uring on the page cache, against blocking calls.
+//! A `Queue` on a local file, whose caller waits for each batch, against blocking calls.
 
 use std::os::unix::fs::FileExt;
 
@@ -41,13 +41,21 @@ fn batches(lab: &mut Lab, writes: bool) -> Result<Cell> {
         }
         Ok(())
     };
-    let (plain, mut next) = (data::open_plain(&path, false)?, offsets());
-    let mut buffer = data::buffer(BLOCK)?;
-    let blocking = move |ops| {
-        Ok((0..ops).try_for_each(|_| match writes {
-            true => plain.write_all_at(&buffer, next()),
-            false => plain.read_exact_at(&mut buffer, next()),
-        })?)
+    let blocking = |count: usize| -> Result<_> {
+        let (plain, mut next) = (data::open_plain(&path, false)?, offsets());
+        let mut buffers = data::buffer(count * BLOCK)?;
+        Ok(move |ops: u64| {
+            Ok((0..ops as usize).try_for_each(|number| {
+                let buffer = &mut buffers[number % count * BLOCK..][..BLOCK];
+                match writes {
+                    true => plain.write_all_at(buffer, next()),
+                    false => plain.read_exact_at(buffer, next()),
+                }
+            })?)
+        })
     };
-    Ok(Cell::on(&site).byway("Queue, 32 at a time", queued).baseline("std::fs, cached", blocking))
+    Ok(Cell::on(&site)
+        .byway("Queue, 32 at a time", queued)
+        .baseline("std::fs, cached", blocking(1)?)
+        .reference("the same with 32 buffers", blocking(DEPTH)?))
 }

@@ -352,8 +352,9 @@ impl Policy {
         self.allowance = if has_earned && facts.fits_in_cache { allowance } else { 0 };
         (self.is_direct, self.cached, self.gain, self.possible_misses) = (true, cached, 0, 0);
         self.has_missed = self.has_read;
-        // One slow sample must not undo a move that was dear.
-        self.saving = if self.prefers_direct { FLOOR } else { FLOOR.max(-self.copy_time()) };
+        // One slow sample must not undo a move that took long to earn.
+        let reserve = if has_earned { self.copy_time() } else { 0 };
+        self.saving = if self.prefers_direct { FLOOR } else { FLOOR.max(-reserve) };
     }
 
     /// The file has been detached, for whatever reason.
