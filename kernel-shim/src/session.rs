@@ -265,6 +265,7 @@ impl Session {
                 return Ok((Reply::Done, vec![reopen(theirs, flags)?]));
             }
             Request::Cache { window, load } => return self.share_cache(shared, window, load),
+            Request::Reserve(window) => return self.reserve_cache(shared, window),
             Request::Close(window) => {
                 let open = self.opens.lock().remove(&window).ok_or_else(no_such_window)?;
                 self.detach_disk(|source| source == Source::File(window));

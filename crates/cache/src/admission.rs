@@ -60,23 +60,34 @@ impl RecentMisses {
 }
 
 impl FileCache {
-    /// Whether the rest of the file would fit.
+    /// Whether the rest of a file of `size` bytes would fit.
     #[inline]
-    fn has_room(&self) -> bool {
-        self.size().saturating_sub(self.resident.load(Relaxed)) <= self.charge.room()
+    fn has_room(&self, size: u64) -> bool {
+        size.saturating_sub(self.resident.load(Relaxed)) <= self.charge.room()
     }
 
-    fn chunk(&self, index: u64) -> Fill {
+    fn chunk(&self, index: u64, size: u64) -> Fill {
         let Range { start, end } = layout::chunk(index);
-        let bytes = self.whole_blocks(&(start..end.min(self.size())));
+        let bytes = self.whole_blocks(&(start..end.min(size)));
         Fill { bytes, needs_page_cache: false, is_readahead: false }
     }
 
     /// Asks for all that the page cache has of the file, if there is room. Returns whether there is.
     pub fn load(&self) -> bool {
-        let has_room = self.has_room();
-        for index in (0..self.size().div_ceil(CHUNK)).take_while(|_| has_room) {
-            self.request(Fill { needs_page_cache: true, ..self.chunk(index) }, 1);
+        self.request_all(self.size())
+    }
+
+    /// Asks for the same once, even while the cache is withdrawn and its blocks can only be given
+    /// memory. That is most of a fill's time. Returns whether it is over.
+    pub fn reserve(&self) -> bool {
+        self.request_all(self.unreserved.swap(0, Relaxed));
+        !self.is_filling()
+    }
+
+    fn request_all(&self, size: u64) -> bool {
+        let has_room = self.has_room(size);
+        for index in (0..size.div_ceil(CHUNK)).take_while(|_| has_room) {
+            self.request(Fill { needs_page_cache: true, ..self.chunk(index, size) }, 1);
         }
         has_room
     }
@@ -115,7 +126,7 @@ impl Misses {
             self.read_ahead(&bytes, follows);
         }
         let is_quick = file.is_in_memory || is_in_page_cache;
-        if file.has_room() {
+        if file.has_room(size) {
             self.count_for_chunk(&bytes, follows, is_quick);
         } else if !is_quick || (mix(count) >> 32).is_multiple_of(SAMPLE_IN_MEMORY) {
             self.count_for_blocks(&bytes, follows);
@@ -128,11 +139,10 @@ impl Misses {
         let mut run = if follows { self.run.load(Relaxed) + 1 } else { 0 };
         let mut ahead = if follows { self.ahead.load(Relaxed) } else { 0 };
         if run >= step && bytes.end > ahead {
-            let first = bytes.start.max(ahead) / CHUNK;
-            let end =
-                (first + MAX_CHUNKS_AHEAD.min(run / step)).min(self.file.size().div_ceil(CHUNK));
+            let (first, size) = (bytes.start.max(ahead) / CHUNK, self.file.size());
+            let end = (first + MAX_CHUNKS_AHEAD.min(run / step)).min(size.div_ceil(CHUNK));
             for index in first..end {
-                self.file.request(Fill { is_readahead: true, ..self.file.chunk(index) }, 1);
+                self.file.request(Fill { is_readahead: true, ..self.file.chunk(index, size) }, 1);
             }
             (run, ahead) = (run + step, end * CHUNK);
         }
@@ -142,7 +152,7 @@ impl Misses {
 
     fn count_for_chunk(&self, bytes: &Range<u64>, follows: bool, is_quick: bool) {
         let (file, index) = (&*self.file, (bytes.end - 1) / CHUNK);
-        let (words, fill) = (file.words(), file.chunk(index));
+        let (words, fill) = (file.words(), file.chunk(index, file.size()));
         let blocks = file.blocks(bytes);
         blocks.clone().for_each(|block| words.activate(block));
         let price = match blocks.map(|block| words.content(block)).find(|it| *it != Content::Valid)

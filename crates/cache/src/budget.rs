@@ -302,8 +302,8 @@ impl Cache {
         populate: impl FnOnce() -> u64,
     ) {
         let (mut accounts, tenant) = (self.accounts.lock(), &file.charge.tenant);
-        // A file that has closed has no size.
-        if file.size() > 0
+        // A file that closes says so before it takes this lock, to be forgotten.
+        if !file.is_closed.load(Relaxed)
             && accounts.make_room(bytes, Some(tenant))
             && let Some(account) = accounts.by_tenant.get_mut(tenant)
         {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU16, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 
 use byway_nvme::memory::{SharedMemory, View};
 use parking_lot::Mutex;
@@ -50,6 +50,9 @@ pub struct FileCache {
     /// every change.
     pub(crate) resident: AtomicU64,
     pub(crate) chunks: Mutex<BTreeSet<u64>>,
+    /// The file's size when the cache was made, until memory has been [reserved](Self::reserve) for that.
+    pub(crate) unreserved: AtomicU64,
+    pub(crate) is_closed: AtomicBool,
     capacity: u64,
     memory: Memory,
     fills: Mutex<Fills>,
@@ -87,6 +90,8 @@ impl FileCache {
             misses: (0..capacity / CHUNK).map(|_| AtomicU16::new(0)).collect(),
             resident: AtomicU64::new(0),
             chunks: Mutex::default(),
+            unreserved: size.min(capacity).into(),
+            is_closed: false.into(),
             capacity,
             memory,
             fills: Mutex::default(),
@@ -182,6 +187,10 @@ impl FileCache {
         }
     }
 
+    pub(crate) fn is_filling(&self) -> bool {
+        self.fills.lock().is_scheduled
+    }
+
     /// The next fill that misses have asked for.
     pub fn next_fill(&self) -> Option<Fill> {
         let mut fills = self.fills.lock();
@@ -262,6 +271,7 @@ impl FileCache {
     /// Frees all its memory, even if clients keep it mapped. Nothing may fill or write any more.
     pub fn close(&self) {
         self.withdraw();
+        self.is_closed.store(true, Relaxed);
         self.cache.forget(self);
         self.free(0..BYTES_AT as u64 + self.capacity);
     }

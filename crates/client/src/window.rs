@@ -153,6 +153,12 @@ impl Window {
         self.ask_route(&Request::Route(self.id()))
     }
 
+    /// Has the file's read cache given memory. Returns whether that is over, or not to be.
+    pub fn reserve_cache(&self) -> bool {
+        let reply = self.session.call(&Request::Reserve(self.id()), &[]);
+        !matches!(reply, Ok((Reply::Reserved(false), _)))
+    }
+
     /// Asks other clients to give up their descriptors, if `route` says that one is in the way.
     pub fn recall(&self, route: &Route) {
         if matches!(route, Route::Kernel(Reason::OpenElsewhere { .. })) {

@@ -63,6 +63,9 @@ pub enum Request {
         /// Whether to fill it from the page cache now, and not as reads miss.
         load: bool,
     },
+    /// Has that cache given memory, for a file that is about to be attached. Answered by
+    /// [`Reply::Reserved`].
+    Reserve(WindowId),
     /// Withdraws a window.
     Close(WindowId),
     /// Answered by [`Reply::Status`].
@@ -140,6 +143,8 @@ pub enum Reply {
         /// Whether it is being loaded.
         is_loading: bool,
     },
+    /// Whether the cache has all the memory that it is going to get.
+    Reserved(bool),
     /// The file's route.
     Route(Route),
     /// The daemon's state.

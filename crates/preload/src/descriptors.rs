@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::connection::QUEUES;
 use crate::process::{self, exclusive};
 use crate::table::{self, FdEntry, Tracking};
-use crate::{moves, sys};
+use crate::{moves, reservations, sys};
 
 /// A number that is never open, to hand to libc in place of one of Byway's own.
 pub const NOT_OPEN: RawFd = RawFd::MAX;
@@ -88,6 +88,7 @@ pub fn closing(fd: RawFd) -> RawFd {
     if entry.change(Tracking::Watched, Tracking::Untracked)
         || entry.change(Tracking::Counted, Tracking::Untracked)
     {
+        reservations::end_unlocked(entry);
         return fd;
     }
     if process::is_library() {
@@ -106,6 +107,7 @@ fn forget(process: &mut process::Process, fd: RawFd, entry: &FdEntry) -> bool {
     }
     entry.change(Tracking::Watched, Tracking::Untracked);
     entry.change(Tracking::Counted, Tracking::Untracked);
+    reservations::end(process, entry);
     entry.tracking() != Tracking::Internal
 }
 
@@ -139,6 +141,7 @@ fn keep_entry_local(entry: &FdEntry, reason: &str) -> bool {
     }
     if entry.change(Tracking::Watched, entry.when_local()) {
         entry.explain(reason);
+        reservations::end_unlocked(entry);
     } else {
         exclusive(|process| moves::keep_local(process, entry, reason));
     }

@@ -24,6 +24,7 @@ mod lost_writes;
 mod moves;
 mod process;
 mod program;
+mod reservations;
 mod sys;
 mod table;
 mod usage;

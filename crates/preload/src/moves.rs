@@ -16,11 +16,11 @@ use rustix::fs::{AtFlags, FileType, OFlags, SeekFrom, StatxFlags};
 use rustix::io::FdFlags;
 
 use crate::connection::QUEUES;
-use crate::lost_writes;
 use crate::process::{self, Process};
 use crate::program::Finding;
 use crate::sys::{self, borrow};
 use crate::table::{self, FdEntry, Identity, NO_POSITION, Tracking};
+use crate::{lost_writes, reservations};
 
 /// How long a move waits for calls that are in the kernel.
 const CALLER_TIMEOUT: Duration = Duration::from_millis(20);
@@ -115,7 +115,7 @@ pub fn examine(process: &mut Process, fd: RawFd, entry: &FdEntry) -> Option<Cand
 }
 
 /// Why a file did not move.
-enum Refusal {
+pub enum Refusal {
     /// It may be offered again.
     ForNow(String),
     /// The descriptor stays local until it is closed.
@@ -160,6 +160,7 @@ pub fn attach_file(process: &mut Process, candidate: &Candidate) {
         }
         Ok(())
     });
+    watched.iter().for_each(|(_, entry)| reservations::end(process, entry));
     match attached {
         Ok(()) => {}
         Err(Refusal::ForGood(reason)) => {
@@ -177,7 +178,7 @@ pub fn attach_file(process: &mut Process, candidate: &Candidate) {
 }
 
 /// The session, unless something rules out a move.
-fn prepare(process: &mut Process, candidate: &Candidate) -> Result<Arc<Session>, Refusal> {
+pub fn prepare(process: &mut Process, candidate: &Candidate) -> Result<Arc<Session>, Refusal> {
     check_flags(candidate.flags)?;
     let settings = process::settings();
     let is_urgent = process::is_eager() || candidate.flags.contains(OFlags::DIRECT);
@@ -358,6 +359,7 @@ pub fn keep_local(process: &mut Process, entry: &FdEntry, reason: &str) {
     if entry.change(Tracking::Watched, entry.when_local()) {
         entry.explain(reason);
     }
+    reservations::end(process, entry);
 }
 
 /// Makes every descriptor local for good, and all that the process opens later.

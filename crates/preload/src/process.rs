@@ -20,7 +20,7 @@ use crate::connection::Connection;
 use crate::program::LoadedCode;
 use crate::sys::{self, SignalsBlocked};
 use crate::table::{self, Tracking};
-use crate::{aio, descriptors, moves};
+use crate::{aio, descriptors, moves, reservations};
 
 /// Byway's own descriptors start here, or three quarters of the way to a lower limit, so that the
 /// program gets the numbers that it would have got.
@@ -56,6 +56,8 @@ pub struct Process {
     pub connection: Connection,
     /// The window of each moved descriptor.
     pub windows: BTreeMap<RawFd, Window>,
+    /// See [`reservations`].
+    pub reservations: BTreeMap<usize, Window>,
     /// Closed to make room when a file must be reopened and the descriptor table is full.
     pub reserve: Option<OwnedFd>,
     pub code: LoadedCode,
@@ -66,6 +68,7 @@ impl Process {
         Self {
             connection: Connection::Closed,
             windows: BTreeMap::new(),
+            reservations: BTreeMap::new(),
             reserve: None,
             code: LoadedCode::new(),
         }
@@ -92,6 +95,7 @@ impl Process {
     /// The same, and closes those of Byway's descriptors that are not in use.
     pub fn disconnect(&mut self, reason: &str) {
         self.detach_all(reason);
+        table::all().for_each(|(_, entry)| reservations::end(self, entry));
         self.reserve = None;
         self.connection.close();
     }

@@ -16,6 +16,7 @@ use rustix::fs::OFlags;
 
 use crate::moves::{self, Candidate};
 use crate::process::{self, Process, exclusive};
+use crate::reservations;
 use crate::sys::borrow;
 use crate::table::{FdEntry, Tracking};
 
@@ -34,6 +35,8 @@ pub struct Usage {
     doublings: AtomicU8,
     /// Whether `model` is of this descriptor, and not of an earlier one with its number.
     has_model: AtomicBool,
+    /// Whether it may have one of the [`reservations`].
+    pub has_reservation: AtomicBool,
     /// Never waited for, since a signal handler may have interrupted its holder.
     model: Mutex<Option<Box<Model>>>,
 }
@@ -67,6 +70,7 @@ impl Usage {
             countdown: AtomicU32::new(0),
             doublings: AtomicU8::new(0),
             has_model: AtomicBool::new(false),
+            has_reservation: AtomicBool::new(false),
             model: Mutex::new(None),
         }
     }
@@ -199,7 +203,8 @@ fn decide(process: &mut Process, fd: RawFd, entry: &'static FdEntry) -> Option<u
     });
     match decision? {
         Decision::Stay => None,
-        Decision::Direct => {
+        Decision::Reserve if !reservations::reserve(process, fd, entry, &candidate) => None,
+        Decision::Direct | Decision::Reserve => {
             let cached = sample::cached_bytes(borrow(fd));
             moves::attach_file(process, &candidate);
             let is_moved = entry.tracking() == Tracking::Moved;

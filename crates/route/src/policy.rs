@@ -137,6 +137,9 @@ pub enum Decision {
     Stay,
     /// Attach it.
     Direct,
+    /// Attach it if its read cache has been given memory, and else ask for that. Finding memory can take
+    /// ten times as long as the copy, and a direct file would miss meanwhile.
+    Reserve,
     /// Detach it.
     Local {
         /// Whether to read all of it into the page cache, which then beats missing page by page.
@@ -162,6 +165,8 @@ pub struct Policy {
     /// What may yet be lost while the read cache fills, which takes a CPU and is slow where new memory
     /// is. Hits use it up too.
     allowance: i64,
+    /// Whether the last decision was [`Decision::Reserve`].
+    is_reserving: bool,
     /// Whether a read has missed that cache since the last review.
     has_missed: bool,
     /// What the direct route has saved since the file took it.
@@ -207,6 +212,7 @@ impl Policy {
             saving_since: now,
             possible_misses: 0,
             allowance: 0,
+            is_reserving: false,
             has_missed: false,
             gain: 0,
             cached: 0,
@@ -265,9 +271,13 @@ impl Policy {
             self.allowance -= allowed;
             saving - allowed
         } else {
-            let would_hit = matches!(operation.kind, Kind::Read | Kind::CachedChain)
-                && self.facts.fits_in_cache;
-            let share = if would_hit { LEAST_SHARE } else { LEAST_SHARE_WITH_POLLER };
+            let adds_poller = match operation.kind {
+                Kind::Read | Kind::CachedChain => !self.facts.fits_in_cache,
+                // The kernel's threads take a CPU for a local one.
+                Kind::Sync => false,
+                _ => true,
+            };
+            let share = if adds_poller { LEAST_SHARE_WITH_POLLER } else { LEAST_SHARE };
             weight * self.saving_if_direct(&sample, grows) - elapsed / share
         };
         if self.saving <= 0 {
@@ -284,7 +294,7 @@ impl Policy {
             None => self.allocations != 0,
             Some(_) => operation.kind == Kind::Write && !grows && self.allocations & 1 != 0,
         };
-        self.is_move_due()
+        (self.is_move_due() && (is_stale || !self.is_reserving))
             || (is_stale && may_overwrite)
             || (is_stale && self.crowded.is_some() && (self.is_direct || self.saving > 0))
             || (is_stale && self.hole_percent > 0 && self.overwritten > 0)
@@ -333,12 +343,17 @@ impl Policy {
             self.allowance = 0;
         }
         // The thread that fills the cache is no sign of a busy machine.
-        let has_spare_cpu = facts.has_spare_cpu || (self.allowance > 0 && !self.is_crowded());
+        let is_filling = self.allowance > 0 || self.is_reserving;
+        let has_spare_cpu = facts.has_spare_cpu || (is_filling && !self.is_crowded());
         self.learn(Facts { has_spare_cpu, ..facts });
+        self.is_reserving &= !self.is_direct && self.saving > 0;
         if !self.is_move_due() {
             Decision::Stay
         } else if self.is_direct {
             Decision::Local { refill: 0 < self.refill() && self.refill() < self.cost_of_misses() }
+        } else if self.fills_cache() && !self.prefers_direct {
+            self.is_reserving = true;
+            Decision::Reserve
         } else {
             Decision::Direct
         }
@@ -351,7 +366,7 @@ impl Policy {
         let allowance = (PAYBACK << self.doublings) * self.copy_time() + self.move_time();
         self.allowance = if has_earned && facts.fits_in_cache { allowance } else { 0 };
         (self.is_direct, self.cached, self.gain, self.possible_misses) = (true, cached, 0, 0);
-        self.has_missed = self.has_read;
+        (self.has_missed, self.is_reserving) = (self.has_read, false);
         // One slow sample must not undo a move that took long to earn.
         let reserve = if has_earned { self.copy_time() } else { 0 };
         self.saving = if self.prefers_direct { FLOOR } else { FLOOR.max(-reserve) };
@@ -369,7 +384,7 @@ impl Policy {
     /// The file could not be attached.
     pub fn note_refusal(&mut self) {
         (self.is_direct, self.saving, self.allowance) = (false, 0, 0);
-        self.doublings = (self.doublings + 1).min(10);
+        (self.is_reserving, self.doublings) = (false, (self.doublings + 1).min(10));
     }
 
     fn learn(&mut self, facts: Facts) {
@@ -510,11 +525,14 @@ impl Policy {
         if is_slow { SLOW_MOVE } else { MOVE }
     }
 
+    fn fills_cache(&self) -> bool {
+        self.has_read && self.facts.fits_in_cache
+    }
+
     /// Going direct fills the read cache or loses the page cache: a copy of the file either way.
     /// Holes take room only in the first.
     fn copy_time(&self) -> i64 {
-        let fills_cache = self.has_read && self.facts.fits_in_cache;
-        (if fills_cache { self.facts.size } else { self.facts.allocated }) as i64 / 3
+        (if self.fills_cache() { self.facts.size } else { self.facts.allocated }) as i64 / 3
     }
 
     fn price(&self) -> i64 {

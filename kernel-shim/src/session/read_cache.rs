@@ -4,6 +4,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use byway_cache::FileCache;
+use byway_iommu_model::DeviceId;
 use byway_nvme::control::Reply;
 use byway_nvme::memory::SharedMemory;
 use byway_nvme::vendor::WindowId;
@@ -24,7 +26,12 @@ impl Session {
         self.hits.get().map_or(0, |hits| hits.0.view().double_word(0).load(Relaxed))
     }
 
-    pub(super) fn share_cache(&self, shared: &Shared, window: WindowId, load: bool) -> Answer {
+    /// A window's cache, and its volume.
+    fn cache(
+        &self,
+        shared: &Shared,
+        window: WindowId,
+    ) -> Result<(Arc<FileCache>, DeviceId), Refusal> {
         let (file, flags) = self.file(window)?;
         if !matches!(flags & OFlags::ACCMODE, OFlags::RDONLY | OFlags::RDWR) {
             return Err(Refusal::new(Errno::BADF, "the file is not open to read"));
@@ -34,7 +41,15 @@ impl Session {
         let tenant = (self.tenant.profile.name.clone(), self.tenant.profile.weight.get());
         let (device, pool) = (file.volume.id, Arc::clone(&file.services.pool));
         let cache = pool.run(move || file.open_cache(&all, tenant));
-        let cache = cache.ok_or(Refusal::new(Errno::BUSY, "the file's volume has stalled"))??;
+        Ok((cache.ok_or(Refusal::new(Errno::BUSY, "the file's volume has stalled"))??, device))
+    }
+
+    pub(super) fn reserve_cache(&self, shared: &Shared, window: WindowId) -> Answer {
+        Ok((Reply::Reserved(self.cache(shared, window)?.0.reserve()), Vec::new()))
+    }
+
+    pub(super) fn share_cache(&self, shared: &Shared, window: WindowId, load: bool) -> Answer {
+        let (cache, device) = self.cache(shared, window)?;
         shared.files.device.note_misses(self.pasid, window, device, &cache);
         let hits = match self.hits.get() {
             Some(hits) => hits,

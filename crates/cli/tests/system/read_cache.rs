@@ -5,14 +5,18 @@ mod budget;
 
 use std::fs;
 use std::io::{BufWriter, IoSliceMut};
+use std::os::fd::AsFd;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use byway::File;
 use byway::chain::kv;
+use byway_client::{Session, Urgency, Window};
 use libc::{FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE};
+use rustix::fs::OFlags;
 use rustix::process::Signal;
 
 use crate::support::counters::{SystemCalls, own_allocations};
@@ -33,6 +37,7 @@ tests![
     an_outsider_that_only_reads_leaves_it_full,
     reads_beside_an_outsider_count_as_relayed(ext4),
     reads_beside_an_outsider_count_as_relayed(ext4_on_disk),
+    memory_is_reserved_before_the_lease_and_freed_with_the_window,
     a_default_open_gets_there_by_itself(ext4),
     a_default_open_gets_there_by_itself(ext4_on_disk),
     a_scan_of_a_disk_is_read_ahead,
@@ -282,6 +287,26 @@ fn an_outsider_that_only_reads_leaves_it_full() -> Result<()> {
         await_direct(&file)?;
         Ok(probe(&rig, &file, 0..MIB)? == 0)
     })
+}
+
+fn memory_is_reserved_before_the_lease_and_freed_with_the_window() -> Result<()> {
+    let rig = Rig::new()?;
+    let path = rig.volume.file("file", &bytes(1, 5 * MIB))?;
+    let local = fs::File::options().read(true).write(true).open(&path)?;
+    fs::read(&path)?;
+    let session = Arc::new(Session::connect(rig.daemon.socket(), Urgency::Needed)?);
+    let window = Window::open(&session, local.as_fd(), OFlags::RDWR, Urgency::Needed)??;
+    eventually("it is reserved", || Ok(window.reserve_cache()))?;
+    ensure!(rig.rt.status()?.cache.bytes >= 5 * MIB);
+    // None of that memory is a copy of the file as it was.
+    local.write_all_at(&bytes(2, 5 * MIB), 0)?;
+    drop(local);
+    let file = rig.direct(&path)?;
+    warm(&rig, &file)?;
+    same(&contents(&file)?, &bytes(2, 5 * MIB))?;
+    drop(file);
+    ensure!(!window.close());
+    eventually("it is freed", || Ok(rig.rt.status()?.cache.bytes == 0))
 }
 
 fn a_default_open_gets_there_by_itself(spec: Spec) -> Result<()> {

@@ -40,6 +40,8 @@ pub enum Retry {
 #[derive(Debug)]
 pub struct Placement {
     pub window: Option<Window>,
+    /// A window that is not attached, which keeps the memory of a local file's read cache.
+    reservation: Option<Window>,
     /// Why the file last failed to be direct.
     reason: Option<Reason>,
     /// Whether the caller's wish, and not the cost model's, is for the direct route.
@@ -58,6 +60,7 @@ impl Placement {
     pub fn new(is_adopted: bool) -> Self {
         Self {
             window: None,
+            reservation: None,
             reason: None,
             is_wanted: false,
             was_recalled: false,
@@ -72,6 +75,15 @@ impl Placement {
     pub fn close(&mut self) {
         if let Some(window) = self.window.take() {
             self.locks.close();
+            let _ = window.close();
+        }
+        self.end_reservation();
+    }
+
+    /// The file's own description hears of any write that was lost meanwhile.
+    #[inline]
+    fn end_reservation(&mut self) {
+        if let Some(window) = self.reservation.take() {
             let _ = window.close();
         }
     }
@@ -206,7 +218,9 @@ impl Binding {
         if placement.window.is_some() {
             return Ok(());
         }
-        let (reason, error) = match self.hand_over(placement, urgency) {
+        let handed_over = self.hand_over(placement, urgency);
+        placement.end_reservation();
+        let (reason, error) = match handed_over {
             Ok(Ok(window)) => {
                 placement.locks.offer(&window, true);
                 let route = window.attach(!self.is_lent.load(Relaxed));
@@ -371,7 +385,10 @@ impl Binding {
         let Some(mut placement) = self.placement.try_write() else { return };
         let facts = self.facts(placement.window.as_ref(), placement.window.is_some());
         match self.with_policy(|policy| policy.review(sample::now(), facts)) {
-            Some(Decision::Direct) => drop(self.attach(&mut placement, Urgency::Optional, true)),
+            Some(Decision::Reserve) if !self.reserve_cache(&mut placement) => {}
+            Some(Decision::Direct | Decision::Reserve) => {
+                let _ = self.attach(&mut placement, Urgency::Optional, true);
+            }
             Some(Decision::Local { refill }) => {
                 let detached = self.detach(&mut placement, Reason::NoGain, Retry::WhenEarned);
                 let _stays_local = RwLockWriteGuard::downgrade(placement);
@@ -381,6 +398,15 @@ impl Binding {
             }
             Some(Decision::Stay) | None => {}
         }
+    }
+
+    /// Returns whether there is nothing more to wait for.
+    fn reserve_cache(&self, placement: &mut Placement) -> bool {
+        if placement.reservation.is_none() {
+            let opened = self.open_window(placement, Urgency::Optional);
+            placement.reservation = opened.ok().and_then(Result::ok);
+        }
+        placement.reservation.as_ref().is_none_or(Window::reserve_cache)
     }
 
     /// Another client wants a file with this key leased.

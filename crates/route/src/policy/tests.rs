@@ -86,7 +86,9 @@ impl Simulation {
             {
                 match self.policy.review(self.now, Some(self.facts)) {
                     Decision::Stay => continue,
-                    Decision::Direct => self.policy.note_direct(self.facts, self.facts.size),
+                    Decision::Direct | Decision::Reserve => {
+                        self.policy.note_direct(self.facts, self.facts.size)
+                    }
                     Decision::Local { .. } => self.policy.note_local(),
                 }
                 self.moves += 1;
@@ -136,6 +138,7 @@ fn a_gain_is_found_and_kept() {
         (RAM, &[step(Kind::Write, 1300, 600)][..], 1.5),
         (RAM, &commit, 10.0),
         (BUSY, &commit, 10.0),
+        (BUSY, &[commit[0], step(Kind::Sync, 6_000_000, 10_000)], 2.0),
         (RAM, &[step(Kind::Chain, 3000, 1100)], 2.0),
         (RAM, &[deep(step(Kind::Read, 700, 300))], 1.7),
         (Facts { fits_in_memory: false, ..ON_DISK }, &[deep(step(Kind::Read, 90_000, 6000))], 4.0),
