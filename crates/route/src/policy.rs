@@ -169,6 +169,9 @@ pub struct Policy {
     is_reserving: bool,
     /// Whether a read has missed that cache since the last review.
     has_missed: bool,
+    /// What a direct file may lose before it returns. On a busy machine its first write and sync, which
+    /// are relayed, take milliseconds.
+    tolerance: i64,
     /// What the direct route has saved since the file took it.
     gain: i64,
     /// The bytes of the file that the page cache has kept while it is direct.
@@ -214,6 +217,7 @@ impl Policy {
             allowance: 0,
             is_reserving: false,
             has_missed: false,
+            tolerance: 0,
             gain: 0,
             cached: 0,
             hole_percent: 0,
@@ -370,6 +374,7 @@ impl Policy {
         // One slow sample must not undo a move that took long to earn.
         let reserve = if has_earned { self.copy_time() } else { 0 };
         self.saving = if self.prefers_direct { FLOOR } else { FLOOR.max(-reserve) };
+        self.tolerance = PAYBACK * if has_earned { self.move_time() } else { MOVE };
     }
 
     /// The file has been detached, for whatever reason.
@@ -563,7 +568,7 @@ impl Policy {
             (true, true) => (PAYBACK * MOVE) << self.doublings.min(6),
             (false, true) => PAYBACK * MOVE,
             // Going direct has allowed for the refill already, and delay only adds to the loss.
-            (true, false) => PAYBACK * MOVE + self.refill().min(self.cost_of_misses()) / 2,
+            (true, false) => self.tolerance + self.refill().min(self.cost_of_misses()) / 2,
             (false, false) => self.price().saturating_mul(PAYBACK << self.doublings),
         }
     }

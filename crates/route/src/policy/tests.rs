@@ -219,6 +219,16 @@ fn a_file_returns_when_its_use_or_the_machine_changes() {
 }
 
 #[test]
+fn a_busy_machines_first_relayed_sync_does_not_undo_a_move() {
+    let mut file = Simulation::new(Facts { size: 4096, allocated: 4096, ..BUSY });
+    let sync = step(Kind::Sync, 40_000, 500);
+    assert!((0..800).any(|_| file.run(&[step(Kind::Write, 1100, 600), sync], 1)));
+    let end = file.now + 4_000_000;
+    file.policy.record(Sample { operation: sync.0, start: file.now, end, was_relayed: true });
+    assert_eq!(file.policy.review(end, Some(file.facts)), Decision::Stay);
+}
+
+#[test]
 fn a_wrong_estimate_costs_little() {
     for millis in [100, 300, 1000, 10_000] {
         let mut file = Simulation::new(RAM);
