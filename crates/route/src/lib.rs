@@ -7,9 +7,11 @@
 //! | relayed | The daemon, by system calls, for a command that the device cannot serve |
 
 mod cause;
+mod operation;
 mod policy;
 mod route;
 
 pub use cause::{Cause, Step};
-pub use policy::{Decision, Facts, Kind, Operation, Policy, Sample};
+pub use operation::{Kind, Operation, Sample};
+pub use policy::{Decision, Facts, Policy};
 pub use route::{Process, Reason, Route};

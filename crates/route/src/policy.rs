@@ -2,7 +2,10 @@
 //!
 //! Callers time a sample of a file's operations. For each, the model estimates what the other route
 //! would have cost, and adds up the difference. The file moves once that saving is several times the
-//! price of moving, and it has been used for so long that a wrong move would hardly show. Nothing here makes a system call, and all times are nanoseconds.
+//! price of moving, and it has been used for so long that a wrong move would hardly show. Nothing
+//! here makes a system call, and all times are nanoseconds.
+
+use crate::{Kind, Operation, Sample};
 
 /// How many times the price of a move the saving must be.
 const PAYBACK: i64 = 4;
@@ -33,85 +36,6 @@ const LEAST_SHARE_WITH_POLLER: i64 = 4;
 const FLOOR: i64 = -2 * DISK * Sample::ONE_IN as i64;
 /// How often to look at the [`Facts`] while they matter.
 const REVIEW_EVERY: u64 = 5_000_000;
-
-/// What an operation does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// A read.
-    Read,
-    /// A write.
-    Write,
-    /// `fsync` or `fdatasync`.
-    Sync,
-    /// A chain of reads, which runs on the device.
-    Chain,
-    /// One that runs in the caller while its reads hit the read cache.
-    CachedChain,
-    /// A change of size or of extents, which only the file system can make.
-    Resize,
-    /// Taking or releasing a lock, which for a direct file is a call to the daemon.
-    Lock,
-}
-
-impl Kind {
-    fn reads(self) -> bool {
-        matches!(self, Self::Read | Self::Chain | Self::CachedChain)
-    }
-}
-
-/// An operation, as the model sees it.
-#[derive(Clone, Copy, Debug)]
-pub struct Operation {
-    /// What it does.
-    pub kind: Kind,
-    /// Where it starts; `u64::MAX` for an append.
-    pub offset: u64,
-    /// The bytes that it moves.
-    pub len: usize,
-    /// How many operations the caller has in flight with it, itself included.
-    pub depth: usize,
-}
-
-impl Operation {
-    /// One that the caller waits for.
-    #[inline]
-    pub fn new(kind: Kind, offset: u64, len: usize) -> Self {
-        Self { kind, offset, len, depth: 1 }
-    }
-
-    /// How many in [`Sample::ONE_IN`] of such operations to time: more of those that take longer.
-    #[inline]
-    pub fn sampling_rate(&self) -> u32 {
-        match self.kind {
-            Kind::Sync | Kind::Resize => Sample::ONE_IN,
-            _ => self.units().min(Sample::ONE_IN.into()) as u32,
-        }
-    }
-
-    /// Its cost in the page cache, as a multiple of the shortest one's.
-    #[inline]
-    fn units(&self) -> i64 {
-        1 + (self.len >> 13) as i64
-    }
-}
-
-/// An operation that was timed.
-#[derive(Clone, Copy, Debug)]
-pub struct Sample {
-    /// The operation.
-    pub operation: Operation,
-    /// When it began, on the monotonic clock.
-    pub start: u64,
-    /// When it ended.
-    pub end: u64,
-    /// Whether the daemon relayed it.
-    pub was_relayed: bool,
-}
-
-impl Sample {
-    /// See [`Operation::sampling_rate`].
-    pub const ONE_IN: u32 = 32;
-}
 
 /// What the model cannot learn from samples.
 #[derive(Clone, Copy, Debug)]
@@ -167,7 +91,7 @@ pub struct Policy {
     allowance: i64,
     /// Whether the last decision was [`Decision::Reserve`].
     is_reserving: bool,
-    /// Whether a read has missed that cache since the last review.
+    /// Whether a read has missed the read cache since the last review.
     has_missed: bool,
     /// What a direct file may lose before it returns. On a busy machine its first write and sync, which
     /// are relayed, take milliseconds.
@@ -287,7 +211,7 @@ impl Policy {
         if self.saving <= 0 {
             self.saving_since = now;
         }
-        // With no reserve above the threshold, a file moves only for what it is doing now.
+        // With nothing kept above the threshold, a file moves only for what it is doing now.
         self.saving = self.saving.saturating_add(saving).clamp(FLOOR, self.threshold());
         if self.saving == FLOOR {
             self.possible_misses = 0;
@@ -372,8 +296,8 @@ impl Policy {
         (self.is_direct, self.cached, self.gain, self.possible_misses) = (true, cached, 0, 0);
         (self.has_missed, self.is_reserving) = (self.has_read, false);
         // One slow sample must not undo a move that took long to earn.
-        let reserve = if has_earned { self.copy_time() } else { 0 };
-        self.saving = if self.prefers_direct { FLOOR } else { FLOOR.max(-reserve) };
+        let margin = if has_earned { self.copy_time() } else { 0 };
+        self.saving = if self.prefers_direct { FLOOR } else { FLOOR.max(-margin) };
         self.tolerance = PAYBACK * if has_earned { self.move_time() } else { MOVE };
     }
 
