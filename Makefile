@@ -31,7 +31,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 CARGO := $(AS_CALLER) $(CARGO)
 RUN_TESTS_AS_ROOT ?= $(SUDO)
 # Cargo starts each test program through this. sudo drops the library path, which a macro crate's tests need.
-AS_ROOT := ["sh", "-c", "exec $(RUN_TESTS_AS_ROOT) -E env LD_LIBRARY_PATH=\"$$LD_LIBRARY_PATH\" \"$$@\"", "-"]
+AS_ROOT := ["sh", "-c", "exec $(RUN_TESTS_AS_ROOT) -EH env LD_LIBRARY_PATH=\"$$LD_LIBRARY_PATH\" \"$$@\"", "-"]
 RUNNER := $(if $(RUN_TESTS_AS_ROOT),--config 'target."cfg(unix)".runner = $(AS_ROOT)')
 
 .PHONY: demo test test-guest soak fuzz lint build-fuzz check-arm64 bench build package test-install demo-packages test-packages arm64-packages
